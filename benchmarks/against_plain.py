@@ -25,7 +25,7 @@ from dotspec.bench import PROMPTS
 from dotspec.decoders import MtpSpeculativeDecoder
 from dotspec.decoders.base import Decoder
 from dotspec.options import Options
-from dotspec.sampling import Sampler
+from dotspec.sampling.sampler import Sampler
 
 MODEL = "fable-2B-Q4_K_M"
 

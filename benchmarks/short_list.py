@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import dotspec
-from dotspec.draft_vocab import BAND, ShortList
 from dotspec.gguf_loader import GGUFFile
+from dotspec.nn.output import BAND, ShortList
 from dotspec.tokenizer import Tokenizer
 
 PIECE, PROMPT, PIECES = 400, 50, 12

@@ -17,12 +17,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dotspec.draft_vocab import Output
 from dotspec.gguf_loader import Tensor
 from dotspec.kernels.tape import Recorded, Tape
 from dotspec.kv_cache import Layout, State, advance_all
-from dotspec.layers import BlockReader, Linear, Norm
-from dotspec.weights import Weights
+from dotspec.nn.layers import BlockReader, Linear, Norm
+from dotspec.nn.output import Output
+from dotspec.nn.weights import Weights
 
 
 @dataclass

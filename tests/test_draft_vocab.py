@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dotspec.decoders import MtpSpeculativeDecoder
-from dotspec.draft_vocab import BAND, SINGLES, ShortList
+from dotspec.nn.output import BAND, SINGLES, ShortList
 from tests.decoders.steering import outcome
 from tests.kernels.running import assert_same_bits, normal
 

@@ -13,15 +13,11 @@ PACKAGE = Path(__file__).parents[1] / "dotspec"
 
 # A module or package may import only those before it.
 ORDER = """
-    errors results options machine
-    gguf_header gguf_loader
-    kernels kv_cache
-    tokenizer chat sampling constraints
-    weights layers experts draft_vocab mtp_head models
-    decoders prefix_cache scheduler
-    hub_repository convert hub
-    loading engine __init__
-    inspection bench server cli __main__
+    errors options results
+    gguf_header gguf_loader kernels kv_cache nn mtp_head tokenizer models
+    chat sampling decoders
+    convert hub engine __init__
+    bench server cli __main__
 """.split()  # noqa: SIM905 (grouped by line)
 EXTRAS = {"fastapi", "uvicorn", "prometheus_client", "llguidance", "ray"}
 ORACLES = {"torch", "transformers", "llama_cpp", "safetensors", "tests"}
@@ -68,7 +64,7 @@ def test_imports_point_one_way(graph):
     def rank(module):
         return ORDER.index(module.split(".")[1])
 
-    assert "dotspec.scheduler" in graph["dotspec.engine"]
+    assert "dotspec.engine.scheduler" in graph["dotspec.engine.engine"]
     assert [(module, used) for module in graph for used in graph[module] if rank(used) > rank(module)] == []
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 Messages = list[dict[str, Any]]
+KEYWORDS = ("thinking", "tools", "chat_template_kwargs")  # of `render`, which `chat` takes beside the options
 _THINKING_MARKERS = (("<|channel>thought", "<channel|>"), ("<think>", "</think>"))
 _ADVICE = "Give one with chat_template= (--chat-template), or send raw text."
 
@@ -46,11 +47,11 @@ class ChatTemplate:
         *,
         thinking: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
-        """`thinking=None` leaves the template's default. `variables` are further names for the template to read."""
+        """`thinking=None` leaves the template's default. `chat_template_kwargs` are further names for it to read."""
         conversation, functions = clean_messages(messages), clean_tools(tools)
-        settings = self._settings(thinking, functions, variables)
+        settings = self._settings(thinking, functions, chat_template_kwargs)
         text = self._text(conversation, settings)
         form = self._form(text, functions)
 

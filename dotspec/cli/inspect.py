@@ -21,7 +21,7 @@ def inspect(
     as_json: flags.Json = False,
 ) -> None:
     """Say what a file is, how it can speculate, and how much memory it needs."""
-    from dotspec import inspection
+    from dotspec.engine import inspection
 
     report = inspection.inspect(model, draft, context)
     if as_json:

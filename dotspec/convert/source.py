@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dotspec.convert.checkpoint import INDEX, read_config, shard_names
 from dotspec.convert.families import architecture
+from dotspec.convert.repository import REPOSITORY_ID, Repository
 from dotspec.errors import ModelError
-from dotspec.hub_repository import REPOSITORY_ID, Repository
 
 _SMALL_FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",

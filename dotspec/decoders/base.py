@@ -11,9 +11,9 @@ from dotspec.decoders.draft import Draft
 from dotspec.decoders.interfaces import SpeculativeResult
 from dotspec.decoders.sequence import Sequence
 from dotspec.decoders.verify import first_tokens, read_prompts, run_round
-from dotspec.draft_vocab import Output, ShortList
 from dotspec.errors import RequestError
 from dotspec.models import CHUNK, Model
+from dotspec.nn.output import Output, ShortList
 from dotspec.options import Depth, Options
 
 

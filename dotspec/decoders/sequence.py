@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dotspec.chat import Reply, ReplyForm
-from dotspec.constraints import Constraint
-from dotspec.draft_vocab import ShortList
 from dotspec.errors import RequestError
+from dotspec.nn.output import ShortList
 from dotspec.options import Options
 from dotspec.results import Completion, Stats, TokenLogprob
-from dotspec.sampling import Sampler, token_logprob
+from dotspec.sampling.constraints import Constraint
+from dotspec.sampling.sampler import Sampler, token_logprob
 
 if TYPE_CHECKING:
     from dotspec.decoders.base import Decoder

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dotspec.draft_vocab import Output
 from dotspec.errors import ModelError, RequestError
 from dotspec.kernels.tape import Backend, Recorded, Tape
 from dotspec.kv_cache import Layout, State, advance_all
-from dotspec.layers import Norm
 from dotspec.mtp_head import Head, MtpState, NextNBlock, NextNHead
+from dotspec.nn.layers import Norm
+from dotspec.nn.output import Output
+from dotspec.nn.weights import Weights
 from dotspec.tokenizer import Tokenizer
-from dotspec.weights import Weights
 
 CHUNK = 256  # the most rows of a prompt in one pass
 

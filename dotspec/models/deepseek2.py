@@ -9,7 +9,6 @@ import math
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from dotspec.experts import Experts, largest, softmax
 from dotspec.gguf_loader import Tensor
 from dotspec.kernels.attention import WIDEST_HEAD, attend, remember
 from dotspec.kernels.elementwise import copy, sigmoid_twin
@@ -17,9 +16,21 @@ from dotspec.kernels.matmul import make_jobs, matmul
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
-from dotspec.layers import Block, FeedForward, Layer, Linear, Norm, Rope, head_width, layer_value, project, split_heads
 from dotspec.models.base import Model
-from dotspec.weights import Weights
+from dotspec.nn.experts import Experts, largest, softmax
+from dotspec.nn.layers import (
+    Block,
+    FeedForward,
+    Layer,
+    Linear,
+    Norm,
+    Rope,
+    head_width,
+    layer_value,
+    project,
+    split_heads,
+)
+from dotspec.nn.weights import Weights
 
 
 class LatentAttention:

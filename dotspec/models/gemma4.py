@@ -11,17 +11,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dotspec.draft_vocab import Output, Scores, ShortList, Subset
 from dotspec.errors import ModelError
-from dotspec.experts import Experts, top_softmax
 from dotspec.kernels.attention import Slot
 from dotspec.kernels.elementwise import Op, combine, copy
 from dotspec.kernels.tape import Backend, Recorded, Tape
 from dotspec.kv_cache import Layout, State
-from dotspec.layers import Attention, FeedForward, Linear, Norm, Rope, head_width, layer_value, split_heads
 from dotspec.models.base import Model
 from dotspec.mtp_head import Head, MtpState
-from dotspec.weights import Weights
+from dotspec.nn.experts import Experts, top_softmax
+from dotspec.nn.layers import Attention, FeedForward, Linear, Norm, Rope, head_width, layer_value, split_heads
+from dotspec.nn.output import Output, Scores, ShortList, Subset
+from dotspec.nn.weights import Weights
 
 ASSISTANTS = ("gemma4-assistant", "gemma4_assistant")  # upstream's dialect, and a fork's
 

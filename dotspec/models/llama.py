@@ -1,9 +1,9 @@
 """The plain transformers: `llama`, `qwen2` and `qwen3`."""
 
 from dotspec.kv_cache import Layout
-from dotspec.layers import Block, FeedForward, Norm, layer_value, read_attention
 from dotspec.models.base import Model
-from dotspec.weights import Weights
+from dotspec.nn.layers import Block, FeedForward, Norm, layer_value, read_attention
+from dotspec.nn.weights import Weights
 
 
 class Llama(Model):

@@ -6,14 +6,14 @@ and so does the MTP block.
 
 import numpy as np
 
-from dotspec.experts import Experts
 from dotspec.kernels.delta_net import WIDEST_STATE, convolve, delta_rule, gates
 from dotspec.kernels.elementwise import Op, combine, sigmoid_twin
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
-from dotspec.layers import Block, FeedForward, Layer, Linear, Norm, layer_value, project, read_attention, split_heads
 from dotspec.models.base import Model
-from dotspec.weights import Weights
+from dotspec.nn.experts import Experts
+from dotspec.nn.layers import Block, FeedForward, Layer, Linear, Norm, layer_value, project, read_attention, split_heads
+from dotspec.nn.weights import Weights
 
 
 class DeltaNet:

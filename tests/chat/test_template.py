@@ -84,8 +84,8 @@ def test_bad_messages_are_refused_with_the_reason(messages, reason):
     "options",
     [
         {"thinking": "yes"},
-        {"variables": [1]},
-        {"variables": {"messages": []}},
+        {"chat_template_kwargs": [1]},
+        {"chat_template_kwargs": {"messages": []}},
         {"tools": "add"},
         {"tools": [{"type": "search"}]},
         {"tools": [{"name": "f", "parameters": {"properties": []}}]},
@@ -133,7 +133,7 @@ def test_the_dialect_is_that_of_transformers():
 {{ loop.length }}{{ loop.nextitem.role }}{{ extra | tojson }}{% endgeneration %}
     {% break %}
 {% endfor %}"""
-    assert text(source, [say("system"), say("user")], variables={"extra": {"z": "<é>", "a": 1}}) == (
+    assert text(source, [say("system"), say("user")], chat_template_kwargs={"extra": {"z": "<é>", "a": 1}}) == (
         '2system{"z": "<é>", "a": 1}'
     )
 
@@ -141,7 +141,7 @@ def test_the_dialect_is_that_of_transformers():
 def test_the_form_says_where_thinking_stands():
     assert render(THINKER).form == render(THINKER, thinking=True).form == ReplyForm(THINK, opened=True)
     assert render(THINKER, thinking=False).form == ReplyForm()
-    assert render(THINKER, variables={"enable_thinking": False}).form == ReplyForm()
+    assert render(THINKER, chat_template_kwargs={"enable_thinking": False}).form == ReplyForm()
     assert render(PLAIN).form == ReplyForm(THINK)
     assert render(PLAIN, tokenizer=Tokenizer(byte_level())).form == ReplyForm()
 

@@ -11,7 +11,7 @@ import pytest
 
 import dotspec
 from dotspec.decoders.sequence import Sequence
-from dotspec.scheduler import Scheduler
+from dotspec.engine.scheduler import Scheduler
 from dotspec.server import Limits
 from tests.server.live import CHAT, STORY, TEXT, refusal, running, user, wait_until
 

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from dotspec import DotspecError
-from dotspec.machine import default_threads, free_memory
+from dotspec.engine.machine import default_threads, free_memory
 
 V1, V2 = "4:cpu,cpuacct:/a/b\n3:memory:/a/b\n2:cpuset:/", "0::/a/b"
 

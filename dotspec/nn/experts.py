@@ -13,7 +13,7 @@ import numpy as np
 from dotspec.kernels.elementwise import Op, combine, mix
 from dotspec.kernels.matmul import JOB_ROWS, make_jobs, matmul
 from dotspec.kernels.tape import Tape
-from dotspec.weights import Weights
+from dotspec.nn.weights import Weights
 
 # From the router's logits (rows, experts) and a count k, to each row's experts and their weights, both (rows, k).
 Router = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]

@@ -10,7 +10,6 @@ only, so the constraint follows the reply through the same phases as `Reply` doe
 """
 
 import copy
-import json
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,11 +21,11 @@ import numpy as np
 
 from dotspec.chat.reply import WHITESPACE, Phase, ReplyForm, beginning_at_end
 from dotspec.errors import RequestError
+from dotspec.sampling.grammars import compile_grammar, import_llguidance
 from dotspec.tokenizer import Tokenizer
 
 _BLANK = WHITESPACE.encode()
 _MAX_GAP = 4  # bytes of whitespace after the thinking; models write two newlines
-_JSON_WHITESPACE = r" |\n[ \t]{0,24}"  # between two JSON tokens: a space, or a new line with its indent
 
 
 class Constraint:
@@ -48,11 +47,11 @@ class Constraint:
             raise RequestError("Give exactly one of json_schema, regex and grammar.")
         self._name, source = given[0]
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        compiled = _compile(self._name, source)
+        compiled = compile_grammar(self._name, source)
         if tokenizer not in _TABLES:
             _TABLES[tokenizer] = _TokenTable(tokenizer)
         self._table = _TABLES[tokenizer]
-        self._start = _llguidance().LLMatcher(self._table.compiled, compiled, log_level=0)  # never advanced
+        self._start = import_llguidance().LLMatcher(self._table.compiled, compiled, log_level=0)  # never advanced
         self._matcher = self._start.deep_copy()  # None once the text has left the grammar
         first = self._grammar_mask()  # some faults show only in the first mask
         if not first.any() and not self._matcher.is_accepting():
@@ -163,7 +162,7 @@ class _TokenTable:
         self._pieces = pieces = [tokenizer.piece(token) for token in range(len(tokenizer))]
         self.blank_first = [token for token, piece in enumerate(pieces) if piece and piece[0] in _BLANK]
         self._blanks = [token for token in self.blank_first if not pieces[token].strip(_BLANK)]
-        llguidance = _llguidance()
+        llguidance = import_llguidance()
         self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Adapter(tokenizer, pieces)))
         self.spelling, self.overshooting = cache(self._spelling), cache(self._overshooting)
 
@@ -203,26 +202,3 @@ class _Adapter:
         if b"".join(self.tokens[token] for token in tokens) == text:
             return tokens
         return [self._byte_tokens[byte] for byte in takewhile(self._byte_tokens.__contains__, text)]
-
-
-def _compile(name: str, source: Any) -> str:
-    """The option's value in llguidance's grammar format."""
-    llguidance = _llguidance()
-    if not isinstance(source, (str, Mapping) if name == "json_schema" else str):
-        raise RequestError(f"{name} cannot be of type {type(source).__name__}.")
-    try:
-        if name == "json_schema":
-            schema = json.loads(source) if isinstance(source, str) else dict(source)
-            options = {"whitespace_pattern": _JSON_WHITESPACE}
-            return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False), overrides=options)
-        return llguidance.grammar_from("regex" if name == "regex" else "gbnf", source)  # "gbnf" also takes Lark
-    except Exception as error:  # the GBNF reader raises plain Exception
-        raise RequestError(f"The {name} cannot be used: {error}") from None
-
-
-def _llguidance() -> Any:
-    try:
-        import llguidance
-    except ImportError:
-        raise RequestError("Constrained output needs the constrain extra: pip install 'dotspec[constrain]'.") from None
-    return llguidance

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dotspec import hub
+from dotspec.engine.machine import free_memory
 from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
 from dotspec.kernels.tape import Backend
-from dotspec.machine import free_memory
 from dotspec.models import ASSISTANTS, FAMILIES, Model
-from dotspec.weights import MissingTensor, Weights
+from dotspec.nn.weights import MissingTensor, Weights
 
 Source = str | os.PathLike[str]
 Progress = Callable[[int, int], object]

@@ -19,7 +19,7 @@ from dotspec.kernels.elementwise import Op, combine, rms_norm, rotate
 from dotspec.kernels.matmul import matmul
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
-from dotspec.weights import Weights
+from dotspec.nn.weights import Weights
 
 
 class Layer(Protocol):

@@ -16,9 +16,9 @@ from dotspec.errors import ModelError
 from dotspec.gguf_loader import SPLIT_SUFFIX, split_names
 
 if TYPE_CHECKING:
-    from dotspec.hub_repository import Repository
+    from dotspec.convert.repository import Repository
 
-FABLE = Path(__file__).parent / "data" / "fable-q8_0.gguf"
+FABLE = Path(__file__).parents[1] / "data" / "fable-q8_0.gguf"
 
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q|B?F|FP|MXFP|NVFP)(?P<bits>\d+)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
 _DRAFTER = re.compile(r"(^|/)mtp[-/]|assistant", re.IGNORECASE)
@@ -68,7 +68,7 @@ def _local_path(model: str | os.PathLike[str]) -> Path:
 
 
 def _open(model: str) -> tuple[Repository, str]:
-    from dotspec.hub_repository import REPOSITORY_ID, Repository  # huggingface_hub is slow to import
+    from dotspec.convert.repository import REPOSITORY_ID, Repository  # huggingface_hub is slow to import
 
     name, _, quant = model.removeprefix("hf:").partition(":")
     if not REPOSITORY_ID.fullmatch(name):
@@ -140,7 +140,7 @@ def _converted(repository: Repository, quant: str) -> Path:
     from huggingface_hub.utils import tqdm
 
     from dotspec.convert import QUANTS, convert, download_checkpoint
-    from dotspec.hub_repository import newest_first
+    from dotspec.convert.repository import newest_first
 
     cache = Path(constants.HF_ASSETS_CACHE, "dotspec", repository.name.replace("/", "--"))
     if quant in QUANTS and (done := newest_first(cache, f"{repository.revision or '*'}/{quant}.gguf")):

@@ -11,15 +11,15 @@ from collections.abc import Sized
 from typing import Any
 
 from dotspec import hub
-from dotspec.engine import default_cache_bytes
+from dotspec.engine.engine import default_cache_bytes
+from dotspec.engine.loading import Plan, Source, plan
+from dotspec.engine.machine import free_memory
+from dotspec.engine.scheduler import SNAPSHOT_EVERY
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.tape import Backend
-from dotspec.loading import Plan, Source, plan
-from dotspec.machine import free_memory
 from dotspec.models import ASSISTANTS, CHUNK
 from dotspec.options import whole_number
-from dotspec.scheduler import SNAPSHOT_EVERY
 
 SHORT, USUAL = 128, 4096  # tokens: a question with its answer, and the length assumed when none is given
 

@@ -13,9 +13,9 @@ from dotspec.decoders.base import Decoder
 from dotspec.decoders.custom import CustomDecoder
 from dotspec.decoders.lookup import LookupDecoder
 from dotspec.decoders.sequence import Sequence
+from dotspec.engine.prefix_cache import PrefixCache
+from dotspec.engine.scheduler import MOST_ACTIVE, READ_AHEAD, SHARED_CHUNK, Job, Scheduler
 from dotspec.options import Options
-from dotspec.prefix_cache import PrefixCache
-from dotspec.scheduler import MOST_ACTIVE, READ_AHEAD, SHARED_CHUNK, Job, Scheduler
 from tests.decoders.steering import Scripted, outcome
 from tests.decoders.zoo import some_tokens
 from tests.kernels.waiting import wait_until_idle

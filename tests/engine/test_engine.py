@@ -352,7 +352,7 @@ def test_closing_ends_running_and_paused_requests_with_an_error(zoo):
 
 
 def test_closing_lets_go_of_the_weights_at_once(zoo, monkeypatch):
-    monkeypatch.setattr("dotspec.engine.WORTH_COLLECTING", 0)
+    monkeypatch.setattr("dotspec.engine.engine.WORTH_COLLECTING", 0)
     engine = zoo.load("hybrid-moe", draft=zoo.path("llama"))
     replies = [engine.generate("abc", max_tokens=5, drafter=drafter) for drafter in ("mtp", "model", "lookup")]
     weights = [weakref.ref(model.output.matrix.packed.base) for model in (engine.model, engine.draft_model)]

@@ -3,8 +3,8 @@ import pytest
 from dotspec.decoders import MtpSpeculativeDecoder
 from dotspec.decoders.base import Decoder
 from dotspec.decoders.sequence import Sequence
+from dotspec.engine.prefix_cache import MOST_SNAPSHOTS, PrefixCache
 from dotspec.options import Options
-from dotspec.prefix_cache import MOST_SNAPSHOTS, PrefixCache
 from tests.decoders.steering import drafter_fingerprint, fingerprint, outcome
 from tests.decoders.zoo import some_tokens
 

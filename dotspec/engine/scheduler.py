@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 from dotspec.decoders.sequence import Sequence
 from dotspec.decoders.verify import first_tokens, read_prompts, run_round
+from dotspec.engine.prefix_cache import PrefixCache
 from dotspec.errors import DotspecError
 from dotspec.models import CHUNK, Model
-from dotspec.prefix_cache import PrefixCache
 from dotspec.results import Chunk
 
 MOST_ACTIVE = 16  # sequences in a batch; later ones wait their turn

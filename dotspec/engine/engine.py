@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from dotspec.chat import ChatPrompt, ChatTemplate, ReplyForm
+from dotspec.chat import KEYWORDS, ChatPrompt, ChatTemplate, ReplyForm
 from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.decoders.base import Decoder
 from dotspec.decoders.custom import CustomDecoder
 from dotspec.decoders.lookup import LookupDecoder
 from dotspec.decoders.sequence import Sequence
+from dotspec.engine.loading import Plan, Progress, Source, plan
+from dotspec.engine.machine import default_threads
+from dotspec.engine.prefix_cache import PrefixCache
+from dotspec.engine.scheduler import Job, Scheduler
 from dotspec.errors import DotspecError, RequestError
 from dotspec.kernels.tape import Backend
-from dotspec.loading import Plan, Progress, Source, plan
-from dotspec.machine import default_threads
 from dotspec.models import CHUNK, Feed, Model
 from dotspec.options import Options, whole_number
-from dotspec.prefix_cache import PrefixCache
 from dotspec.results import Chunk, Completion
-from dotspec.scheduler import Job, Scheduler
 
 Prompt = str | list[int]
 Messages = list[dict[str, Any]]
@@ -109,6 +109,12 @@ class Engine:
         """`stream` for asyncio."""
         return self._follow_async(self._streaming_job(prompt_or_messages, options))
 
+    def render(self, messages: Messages, **keywords: Any) -> list[int]:
+        """The prompt that `chat` would read, given the same keywords."""
+        tokens = self._render(messages, keywords).tokens
+        Options.parse(keywords, self.model.vocab_size)
+        return tokens
+
     def hidden(self, tokens: list[int]) -> np.ndarray:
         """The trunk's state after its final norm, for each token: (tokens, dim)."""
         model = self.model
@@ -158,8 +164,8 @@ class Engine:
         return ChatPrompt(tokens, (), ReplyForm())
 
     def _render(self, messages: Any, options: dict[str, Any]) -> ChatPrompt:
-        thinking, tools, variables = (options.pop(name, None) for name in ("thinking", "tools", "chat_template_kwargs"))
-        return self._template.render(messages, thinking=thinking, tools=tools, variables=variables)
+        """Takes the template's keywords out of `options`."""
+        return self._template.render(messages, **{name: options.pop(name) for name in KEYWORDS if name in options})
 
     def _streaming_job(self, given: Any, options: dict[str, Any]) -> Job:
         is_chat = isinstance(given, list | tuple) and any(isinstance(item, Mapping) for item in given[:1])

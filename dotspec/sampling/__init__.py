@@ -1,0 +1,1 @@
+"""From logits to a token: the pick, and the constraints on it."""
