@@ -11,3 +11,7 @@ class ModelError(DotspecError):
 
 class RequestError(DotspecError, ValueError):
     """A prompt, a message or an option is not acceptable."""
+
+
+class ContextError(RequestError):
+    """A prompt has more tokens than the context, or `max_prompt_tokens`, has room for."""

@@ -21,11 +21,17 @@ import numpy as np
 
 from dotspec.chat.reply import WHITESPACE, Phase, ReplyForm, beginning_at_end
 from dotspec.errors import RequestError
+from dotspec.options import Options
 from dotspec.sampling.grammars import compile_grammar, import_llguidance
 from dotspec.tokenizer import Tokenizer
 
 _BLANK = WHITESPACE.encode()
 _MAX_GAP = 4  # bytes of whitespace after the thinking; models write two newlines
+
+
+def constrain(tokenizer: Tokenizer, vocab_size: int, form: ReplyForm, options: Options) -> "Constraint | None":
+    """What holds a reply to its request, or None if any token may come anywhere."""
+    return Constraint(tokenizer, vocab_size, form, **options.constraints) if options.constraints else None
 
 
 class Constraint:
@@ -80,6 +86,12 @@ class Constraint:
             mask[self._table.blanks(_MAX_GAP - len(self._seen))] = True
         mask[list(self._tokenizer.end_tokens)] = self.finished or bool(self._matcher and self._matcher.is_accepting())
         return mask[: self._vocab_size]
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next; none where the model has a choice."""
+        if self._phase is not Phase.ANSWER or self.finished:
+            return []
+        return self._matcher.compute_ff_tokens()
 
     def advance(self, token: int) -> None:
         """Move past a token. One that was not allowed, as a drafter's guess may be, finishes the constraint."""
