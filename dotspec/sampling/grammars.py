@@ -1,12 +1,33 @@
 """A JSON schema, a regex or a grammar, in the form that llguidance matches."""
 
 import json
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from dotspec.errors import RequestError
 
 _JSON_WHITESPACE = r" |\n[ \t]{0,24}"  # between two JSON tokens: a space, or a new line with its indent
+
+
+def new_matcher(tokens: Any, name: str, source: Any) -> Any:
+    """llguidance's matcher for the option's value, over its tokenizer `tokens`."""
+    matcher = import_llguidance().LLMatcher(tokens, compile_grammar(name, source), log_level=0)
+    check(matcher, name)
+    return matcher
+
+
+def check(matcher: Any, name: str) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().partition("<state>")[0].strip()
+        raise RequestError(f"The {name} cannot be used: {reason}")
+
+
+def embedded(schema: Mapping[str, Any], part: Any = None) -> dict[str, Any]:
+    """A schema, or a part of it, that means the same inside a larger schema or after Lark's `%json`."""
+    if part is not None:
+        schema = {key: schema[key] for key in ("$defs", "definitions") if key in schema} | {"allOf": [part]}
+    return {**schema, "$id": f"urn:uuid:{uuid.uuid4()}", "x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
 
 
 def compile_grammar(name: str, source: Any) -> str:
