@@ -12,6 +12,7 @@ import numpy as np
 from numba import float32, int8, int16, int32
 
 from dotspec.kernels.compiler import Rows, kernel, row, share
+from dotspec.kernels.dot import SUMS_PAIRS
 from dotspec.kernels.simd import (
     LANES,
     ROUNDER,
@@ -27,6 +28,7 @@ from dotspec.kernels.simd import (
     store,
     store_bytes,
     store_some,
+    swap_pairs,
     to_bits,
 )
 from dotspec.kernels.tape import Tape
@@ -43,7 +45,8 @@ SCALE, OFFSET, PAIRS, SUMS, RECORD_SIZE = 32, 36, 40, 48, RECORD.itemsize
 
 def _quantize_twin(records: np.ndarray, x: np.ndarray, order: np.ndarray, rows: int) -> None:
     blocks = x.reshape(-1, x.shape[-1])[order].reshape(rows, -1, 32).swapaxes(0, 1)
-    scale = np.abs(blocks).max(-1) / np.float32(127)
+    bounded = np.concatenate([blocks, blocks[..., ::2] + blocks[..., 1::2]], -1) if SUMS_PAIRS else blocks
+    scale = np.abs(bounded).max(-1) / np.float32(127)
     records["scale"] = scale
     records["x"] = np.rint(blocks * (1 / np.maximum(scale, np.float32(1e-30)))[..., None])
     pairs = records["x"].reshape(-1, rows, 2, 4, 2, 2).sum((3, 5))
@@ -60,7 +63,10 @@ def _quantize(task: int, tasks: int, records: Bytes, x: Rows, order: Words, rows
         for _ in range(x.width // 32):
             largest = splat(0.0)
             for at in range(0, 32, LANES):
-                largest = maximum(largest, absolute(load(source + at)))
+                values = load(source + at)
+                largest = maximum(largest, absolute(values))
+                if SUMS_PAIRS:
+                    largest = maximum(largest, absolute(values + swap_pairs(values)))
             scale = lane_max(largest) / float32(127)
             inverse = float32(1) / max(scale, float32(1e-30))
             for at in range(0, 32, LANES):

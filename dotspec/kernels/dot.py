@@ -36,6 +36,10 @@ _X86 = {
 }
 _BYTE_PAIRS, _SHORT_PAIRS, _SHUFFLE = _X86.get(ISA.register, ("", "", ""))
 _HAS_VNNI = ISA.name.endswith("vnni")
+# Without VNNI, x86 adds two neighbouring products in an int16, which 255 * (127 + 127) would overflow. So there a block
+# of activations is scaled until the sum of each such pair fits in an int8 too. That costs a fraction of a bit, and saves
+# moving each weight's sign onto its activation.
+SUMS_PAIRS = bool(_BYTE_PAIRS) and not _HAS_VNNI
 
 Pairs = list[tuple[Value, Value]]  # registers of weight bytes, each with its activation bytes
 
@@ -54,17 +58,10 @@ def _short_sums(b: Builder, pairs: Pairs, *start: Value) -> Value:
 
 def _pairwise(b: Builder, total: Value, pairs: Pairs, top: int) -> Value:
     """x86 without VNNI: products are summed in int16 for as long as weights up to `top` cannot overflow it."""
-    run = 32767 // (2 * top * 127)
+    run = 32767 // (top * 128)  # no pair of products exceeds top * 128: see SUMS_PAIRS
     for start in range(0, len(pairs), run):
         total = b.add(total, call(b, _SHORT_PAIRS, _INTS, _short_sums(b, pairs[start : start + run]), _SHORTS(1)))
     return total
-
-
-def _move_sign(b: Builder, signed: Value, x: Value) -> tuple[Value, Value]:
-    """|w| and sign(w) * x: the same product, with a weight small enough for `_pairwise`."""
-    negative = b.icmp_signed("<", signed, _BYTES(0))
-    x = call(b, "llvm.x86.avx2.psign.b", _BYTES, x, signed) if ISA.register == 8 else b.select(negative, b.neg(x), x)
-    return b.select(negative, b.neg(signed), signed), x
 
 
 def _neon(b: Builder, total: Value, pairs: Pairs) -> Value:
@@ -86,8 +83,6 @@ def _portable(b: Builder, total: Value, pairs: Pairs) -> Value:
 
 def _signed(b: Builder, pairs: Pairs, zero: int) -> Value:
     signed = [(b.sub(q, _BYTES(zero)), x) for q, x in pairs]
-    if _BYTE_PAIRS:
-        return _pairwise(b, _INTS(0), [_move_sign(b, *pair) for pair in signed], 128)
     return (_neon if ISA.name == "neon" else _portable)(b, _INTS(0), signed)
 
 
@@ -111,7 +106,7 @@ def dot_product(top: int, zero: int) -> Any:
         start = b.ashr(repeat(b, offset, _INTS), _INTS(8 - zero.bit_length())) if zero else _INTS(0)
         if _HAS_VNNI:
             return _vnni(b, start, pairs)
-        return _pairwise(b, start, pairs, top) if _BYTE_PAIRS and top < 128 else _signed(b, pairs, zero)
+        return _pairwise(b, start, pairs, top) if SUMS_PAIRS else _signed(b, pairs, zero)
 
     @leaf(I32)
     def dot(b: Builder, quads: Value, x: Value, offset: Value) -> Value:
@@ -132,7 +127,7 @@ def halved_dot_product(zero: int) -> Any:
         start = b.ashr(start, _SHORTS(6 - zero.bit_length())) if zero else _SHORTS(0)
         if _HAS_VNNI:
             return _vnni(b, call(b, _SHORT_PAIRS, _INTS, start, _SHORTS(1)), pairs)
-        if not _BYTE_PAIRS:
+        if not SUMS_PAIRS:
             return _signed(b, pairs, zero)
         # The short sums may wrap on the way, but they end within 8 * 32 * 127. Widening them applies the factor too.
         factor = b.bitcast(factor, _SHORTS)
@@ -146,7 +141,7 @@ def halved_dot_product(zero: int) -> Any:
             own = read(b, b.gep(offsets, [i32(4 * i)]), i32)
             work = zip(_by_register(b, quads, x), cut(b, factor, ISA.register), strict=True)
             sums.append(concatenate(b, [half(b, pairs[4 * i : 4 * i + 4], own, part) for pairs, part in work]))
-        if _BYTE_PAIRS and not _HAS_VNNI:
+        if SUMS_PAIRS:
             return b.sitofp(b.add(*sums), F32.llvm)
         first, second, factor0, factor1 = (b.sitofp(value, F32.llvm) for value in (*sums, *factors))
         return call(b, f"llvm.fmuladd.v{LANES}f32", F32.llvm, second, factor1, b.fmul(first, factor0))

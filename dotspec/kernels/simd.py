@@ -243,6 +243,7 @@ def _reduce(b: Builder, x: Value, merge: Callable[[Value, Value], Value]) -> Val
 maximum = leaf(F32)(lambda b, x, y: _larger(b, x, repeat(b, y, F32.llvm)))
 lane_sum = leaf(types.float32)(lambda b, x: _reduce(b, x, b.fadd))
 lane_max = leaf(types.float32)(lambda b, x: _reduce(b, x, functools.partial(_larger, b)))
+swap_pairs = leaf(F32)(lambda b, x: pick(b, x, x, [lane ^ 1 for lane in range(LANES)]))
 first_lane = leaf(types.float32)(lambda b, x: b.extract_element(x, i32(0)))
 
 # Adding this rounds a small float to the nearest integer, and leaves that integer in the low bits.

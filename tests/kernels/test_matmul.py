@@ -48,7 +48,8 @@ def exactly_int8(rows, columns):
     """Activations that quantizing leaves as they are, so that float64 is a sharp oracle."""
     rng = np.random.default_rng(0)
     x = rng.integers(-127, 128, (rows, -(-columns // 32), 32))
-    x[..., 5] = 127
+    x[..., 4:6] = 0, 127
+    x[..., ::2] *= np.where(abs(x[..., ::2] + x[..., 1::2]) > 127, -1, 1)  # some CPUs bound the sums of pairs too
     return (x * 2.0 ** rng.integers(-9, -5, (*x.shape[:2], 1))).reshape(rows, -1)[:, :columns].astype(np.float32)
 
 
@@ -73,8 +74,10 @@ def test_the_largest_weights_times_the_largest_activations_do_not_overflow(quant
         for at in SCALES.get(quant, (0,)):
             blocks[..., at : at + 2] = np.float16([0.5]).view(np.uint8)
     matrix = matrix_of(quant, len(fills), 2 * block_size(quant), data=blocks.reshape(len(fills), -1))
-    x = np.float32([np.resize(signs, matrix.columns) for signs in ([1], [-1], [1, 1, -1, -1], [1, -1], [0])])
+    x = np.float32([np.resize(signs, matrix.columns) for signs in ([1, 0], [0, -1], [1, 0, -1, 0], [1, -1], [0])])
     assert_close(times(compiled(), x, matrix), x.astype(float) @ matrix.tensor.floats().T)
+    x = np.float32([np.resize(signs, matrix.columns) for signs in ([1], [-1], [1, 1, -1, -1])])  # 63.5 may round up
+    assert_close(times(compiled(), x, matrix), times(TWINS, x, matrix))
 
 
 @pytest.mark.parametrize("quant", NATIVE)
