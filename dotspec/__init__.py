@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dotspec.errors import DotspecError, ModelError, RequestError
-from dotspec.results import Chunk, Completion, Stats, TokenLogprob
+from dotspec.results import CallDelta, Chunk, Completion, Guess, Round, Stats, TokenLogprob
 
 if TYPE_CHECKING:
     from dotspec import decoders
@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CallDelta",
     "Chunk",
     "Completion",
     "DotspecError",
     "Engine",
+    "Guess",
     "ModelError",
     "RequestError",
+    "Round",
     "Stats",
     "TokenLogprob",
     "decoders",
