@@ -21,6 +21,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from dotspec import gguf_ollama
 from dotspec.errors import ModelError
 from dotspec.gguf_header import read_header, unsupported_type
 
@@ -199,6 +200,7 @@ class GGUFFile:
         for key in ("general.type", "general.architecture"):
             if what := _NOT_MODELS.get(self.text(key, "")):
                 raise ModelError(f"{self.path} is {what}")
+        gguf_ollama.translate(self)
         self.architecture: str = self.text("general.architecture")
 
     # Metadata
@@ -304,8 +306,6 @@ class GGUFFile:
             return None
         if self._blocks.get(self.trunk_blocks):
             return f"the file's MTP head lacks {', '.join(self._missing_head_tensors(self.trunk_blocks))}"
-        if any(name.startswith("mtp.") for name in self.tensors):
-            return "the file keeps its MTP head in Ollama's mtp.* tensors, a layout that dotspec does not read"
         if self._declared_heads:
             return "the file declares an MTP head (nextn_predict_layers) but lacks its tensors"
         return "the file has no MTP head"

@@ -190,7 +190,6 @@ def blocks(layers=(), heads=(), recurrent=()):
         (6, 2, blocks(range(4), [5]), 0, "lacks its tensors"),
         (5, 1, blocks(range(5)) | {f"blk.4.{NEXTN[0]}": MATRIX}, 0, "lacks blk.4.nextn.enorm.weight"),
         (4, None, blocks([0, 1, 3], [2]), 0, "has no MTP head"),
-        (4, None, blocks(range(4)) | {"mtp.fc.weight": MATRIX}, 0, "Ollama"),
     ],
 )
 def test_trunk_ends_where_the_tensors_say(path, count, declared, tensors, heads, reason):

@@ -31,7 +31,7 @@ class DeltaNet:
         self.alpha, self.beta = Linear(weights, "ssm_alpha", self.heads), Linear(weights, "ssm_beta", self.heads)
         self.taps = weights.floats("ssm_conv1d", channels, taps).T.copy()
         self.rate = weights.floats("ssm_a", self.heads)
-        self.bias = weights.floats("ssm_dt" if weights.has("ssm_dt") else "ssm_dt.bias", self.heads)
+        self.bias = weights.floats("ssm_dt.bias", self.heads)
         # Keys get length 1, and queries 1 / sqrt(width). Both are RMS norms in disguise.
         self.q_norm = Norm.scaling(1 / width, width, 1e-6 / width)
         self.k_norm = Norm.scaling(width**-0.5, width, 1e-6 / width)

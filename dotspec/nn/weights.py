@@ -14,7 +14,7 @@ from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile, Tensor
 from dotspec.kernels.matrix import Matrix
 
-_OTHER_MEDIA = re.compile(r"(v|a|mm|mtp)\.")  # Ollama's files carry vision, audio and its own head layout
+_OTHER_MEDIA = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\.")  # in Ollama's files: vision, audio, a head's leftovers
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
