@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from dotspec.cli import flags, inputs, session, terminal
+from dotspec.cli.lines import read_lines
 from dotspec.errors import RequestError
 from dotspec.results import Chunk
 
@@ -30,7 +31,7 @@ def chat(
         history = session.opening(system)
         if typed:
             terminal.note(HELP)
-        for text in _messages(_typed_lines() if typed else inputs.read_lines("-")):
+        for text in _messages(_typed_lines() if typed else read_lines("-")):
             if text in ("/exit", "/quit"):
                 break
             if text == "/clear":

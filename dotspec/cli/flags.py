@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dotspec.cli.inputs import argument, text_or_file
+from dotspec.cli.inputs import argument, chat_template, text_or_file
 from dotspec.options import Options
 
 
@@ -25,10 +25,15 @@ _loading, _speculation, _sampling, _reply = (
     functools.partial(_flag, panel) for panel in ("Loading", "Speculation", "Sampling", "Reply")
 )
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:OWNER/REPO:QUANT, or fable.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:OWNER/REPO:QUANT, ollama:NAME:TAG, or fable.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 System = Annotated[str | None, _reply("A system message.")]
 Thinking = Annotated[bool | None, _reply("By default, the chat template decides.", "--thinking/--no-thinking")]
+Recommended = Annotated[
+    bool | None, _sampling("Take what is left out from the model's file.", "--recommended/--no-recommended")
+]
 
 Draft = Annotated[str | None, _loading("A draft model, an MTP side file or a Gemma 4 assistant.", metavar="MODEL")]
 Threads = Annotated[int | None, _loading("By default, one for each core.")]
@@ -48,7 +53,7 @@ class Loading:
     cache_bytes: Annotated[int | None, _loading("Memory for reusing earlier prompts.")] = None
 
     def arguments(self) -> dict[str, Any]:
-        return given(**vars(self) | {"chat_template": text_or_file(self.chat_template)})
+        return given(**vars(self) | {"chat_template": chat_template(self.chat_template)})
 
 
 @dataclasses.dataclass

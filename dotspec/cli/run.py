@@ -1,6 +1,8 @@
 """`dotspec run`: one prompt, one reply."""
 
 import dataclasses
+import os
+import stat
 import sys
 from typing import Annotated, Any
 
@@ -16,6 +18,7 @@ def run(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Leave out, or give -, to read stdin.")] = None,
     *,
     prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
+    stdin: Annotated[bool, typer.Option("--stdin", help="Append what is piped in to the prompt.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     as_json: flags.Json = False,
     system: flags.System = None,
@@ -26,7 +29,7 @@ def run(
     """Answer one prompt."""
     if raw and (system, thinking, loading.chat_template) != (None, None, None):
         raise typer.BadParameter("--system, --thinking and --chat-template need the chat template.", param_hint="--raw")
-    options, text = generation.options(), _read_prompt(prompt, prompt_file)
+    options, text = generation.options(), _read_prompt(prompt, prompt_file, stdin, raw)
     request: Any = text
     if not raw:
         request = [*session.opening(system), {"role": "user", "content": inputs.as_message(text)}]
@@ -44,11 +47,26 @@ def run(
             session.explain_fallback(seen[-1].stats, options)
 
 
-def _read_prompt(prompt: str | None, file: str | None) -> str:
+def _read_prompt(prompt: str | None, file: str | None, append_stdin: bool, raw: bool) -> str:
     if prompt is not None and file is not None:
         raise typer.BadParameter("Give PROMPT or --prompt-file, not both.")
-    if prompt is None and file is None and sys.stdin and sys.stdin.isatty():
+    if prompt is None and file is None and not append_stdin and sys.stdin and sys.stdin.isatty():
         raise typer.BadParameter("Give a PROMPT, pipe one in, or use --prompt-file. To talk, use `dotspec chat`.")
-    if prompt is None or prompt == "-":
-        return inputs.read_text("-" if file is None else file)
-    return inputs.argument(prompt)
+    if prompt in (None, "-") and file in (None, "-"):
+        return inputs.read_text("-")
+    text = inputs.read_text(file) if file is not None else inputs.argument(prompt or "")
+    if append_stdin:
+        piped = inputs.read_text("-")
+        return text + piped if raw else f"{inputs.as_message(text)}\n\n{inputs.as_message(piped)}"
+    if _stdin_is_fed() and file != "/dev/stdin":
+        terminal.note("Standard input was not read. --stdin appends it to the prompt.")
+    return text
+
+
+def _stdin_is_fed() -> bool:
+    """Told without reading, which could wait for ever, or take the input of a loop around this command."""
+    try:
+        status = os.fstat(sys.stdin.fileno())
+    except (AttributeError, OSError, ValueError):  # closed, or not a real file
+        return False
+    return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)

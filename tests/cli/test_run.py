@@ -95,6 +95,27 @@ def test_schemas_and_templates_are_text_or_files(cli, tmp_path):
     assert cli("run", "fable", "Hi", "--chat-template", template).out == FOX["text"] + "\n"
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_a_template_inside_tokenizer_config(cli, tmp_path, named):
+    template = f"<|im_start|>user\n{FOX['question']}<|im_end|>\n<|im_start|>assistant{{{{ '\\n' }}}}"
+    several = [{"name": "rag", "template": "x"}, {"name": "default", "template": template}]
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text(json.dumps({"chat_template": several if named else template}))
+    assert cli("run", "fable", "Hi", "--chat-template", file).out == FOX["text"] + "\n"
+    file.write_text('{"model_max_length": 8}')
+    status, _, err = cli("run", "fable", "Hi", "--chat-template", file)
+    assert status == 1 and "chat_template.jinja" in err
+
+
+def test_piped_text_beside_a_prompt_is_appended_or_pointed_out(cli, requests):
+    command = "run", "fable", "Sum up:", "--max-tokens", 0
+    assert "--stdin" in cli(*command, stdin=b"A fox.\n").err
+    assert "--stdin" not in cli(*command).err + cli(*command, "--stdin", stdin=b"A fox.\n").err
+    assert [messages[0]["content"] for messages, _ in requests] == ["Sum up:", "Sum up:", "Sum up:\n\nA fox."]
+    cli(*command, "--stdin", "--raw", stdin=b" a fox\n")
+    assert requests[-1][0] == "Sum up: a fox\n"
+
+
 def test_thinking_goes_to_stderr(cli, tmp_path):
     model = write_model(tmp_path / "model.gguf")
     forced = ["--logit-bias", f"{ord('z')}=1000", "--max-tokens", 5, "--backend", "numpy"]

@@ -10,7 +10,6 @@ import sys
 import pytest
 
 import dotspec
-from dotspec.cli.inputs import read_prompts
 from dotspec.engine import Engine
 from dotspec.kernels import compiler
 from dotspec.kernels.matrix import Matrix
@@ -89,27 +88,6 @@ def test_bench_fails_when_tokens_differ(cli, monkeypatch):
     monkeypatch.setattr(Engine, "chat", chat)
     status, out, _ = cli("bench", "fable", "--max-tokens", 4)
     assert status == 1 and "DIFFERED from plain decoding in: mtp." in out
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.txt", "One\r\n\r\nZoë\r\n"),
-        ("a.json", '["One", "Zoë"]'),
-        ("a.JSON", '{"1": "One", "2": "Zoë"}'),
-        ("a.jsonl", '{"prompt": "One"}\n\n"Zoë"\n'),
-    ],
-)
-def test_prompt_lists(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
-    assert read_prompts(str(tmp_path / name)) == {"1": "One", "2": "Zoë"}
-
-
-@pytest.mark.parametrize(("text", "cause"), [("[]", "no prompts"), ('["a",]', "line 1"), ('["a", 5]', "Prompt 2")])
-def test_bad_prompt_lists(cli, tmp_path, text, cause):
-    (tmp_path / "a.json").write_text(text)
-    status, _, err = cli("bench", "fable", "--prompts", tmp_path / "a.json")
-    assert status == 1 and cause in err
 
 
 def test_convert_replaces_a_file_only_when_forced(cli, inspect, tmp_path):
