@@ -1,8 +1,10 @@
 """From the name a user gives a model to a GGUF file on this machine.
 
-A name is a path, "fable" for the bundled model, or "hf:OWNER/REPO[:QUANT]". A repository on the hub usually holds one
-model in many quantizations, some split into parts, beside files that are not the model: vision projectors, and MTP
-heads published apart from their trunk. Only names can tell these apart before a download, so this module reads names.
+A name is a path, "fable" for the bundled model, "ollama:NAME[:TAG]", or "hf:OWNER/REPO[@REVISION][:QUANT]".
+
+A repository on the hub usually holds one model in many quantizations, some split into parts, beside files that are not
+the model: vision projectors, and drafters of several kinds. Only names can tell these apart before a download, so this
+module reads names.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import SPLIT_SUFFIX, split_names
+from dotspec.hub import ollama
 
 if TYPE_CHECKING:
     from dotspec.convert.repository import Repository
@@ -22,10 +25,13 @@ FABLE = Path(__file__).parents[1] / "data" / "fable-q8_0.gguf"
 
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q|B?F|FP|MXFP|NVFP)(?P<bits>\d+)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
 _DRAFTER = re.compile(r"(^|/)mtp[-/]|assistant", re.IGNORECASE)
+_OTHER_DRAFTER = re.compile(r"(?i:(^|/)(eagle3|dflash|dspark)[-/])|-(eagle3|dflash|dspark)-")  # dotspec runs none
 
 
 def resolve(model: str | os.PathLike[str]) -> Path:
     """The model's file, downloaded or converted first if need be. A local path is returned unchecked."""
+    if name := _ollama_name(model):
+        return ollama.model_file(name)
     if not _is_hub_name(model):
         return _local_path(model)
     repository, quant = _open(str(model))
@@ -35,12 +41,14 @@ def resolve(model: str | os.PathLike[str]) -> Path:
 
 
 def companion(model: str | os.PathLike[str]) -> Path | None:
-    """The MTP side file or Gemma assistant published beside an hf: model, downloaded. None if there is none."""
+    """The MTP side file or Gemma assistant published beside a model, downloaded. None if there is none."""
+    if name := _ollama_name(model):
+        return ollama.head_file(name)
     if not _is_hub_name(model):
         return None
     repository, quant = _open(str(model))
     models = _models(repository)
-    drafters = [name for name in _gguf_files(repository) if name not in models]
+    drafters = [name for name in _gguf_files(repository) if name not in models and not _OTHER_DRAFTER.search(name)]
     if not drafters:
         return None
     chosen = _choose(repository, quant)
@@ -51,6 +59,18 @@ def companion(model: str | os.PathLike[str]) -> Path | None:
         return -shared_words, _quant(name) != _quant(chosen), abs(_bits(name) - _bits(chosen)), -_bits(name)
 
     return _download(repository, min(drafters, key=distance))
+
+
+def short_name(model: str | os.PathLike[str]) -> str:
+    """What to call a model: OWNER/REPO, Ollama's NAME:TAG, or a file's name without its suffix."""
+    if _is_hub_name(model):
+        return re.split("[:@]", str(model))[1]
+    return _ollama_name(model) or Path(model).stem
+
+
+def _ollama_name(model: object) -> str | None:
+    is_name = str(model).startswith("ollama:") and not os.path.isfile(str(model))
+    return str(model).removeprefix("ollama:") if is_name else None
 
 
 def _is_hub_name(model: object) -> bool:
@@ -72,7 +92,9 @@ def _open(model: str) -> tuple[Repository, str]:
 
     name, _, quant = model.removeprefix("hf:").partition(":")
     if not REPOSITORY_ID.fullmatch(name):
-        raise ModelError(f"{model!r} does not name a repository. Write hf:OWNER/REPO or hf:OWNER/REPO:QUANT.")
+        raise ModelError(
+            f"{model!r} does not name a repository. Write hf:OWNER/REPO, with @REVISION or :QUANT if you like."
+        )
     return Repository(name), quant
 
 
@@ -89,7 +111,7 @@ def _is_language_model(name: str) -> bool:
 def _models(repository: Repository) -> list[str]:
     """Drafters count as models only where there is nothing else, as in a repository named by `draft=`."""
     files = _gguf_files(repository)
-    return [name for name in files if not _DRAFTER.search(name)] or files
+    return [name for name in files if not _DRAFTER.search(name) and not _OTHER_DRAFTER.search(name)] or files
 
 
 def _choose(repository: Repository, wanted: str) -> str:
@@ -140,11 +162,11 @@ def _converted(repository: Repository, quant: str) -> Path:
     from huggingface_hub.utils import tqdm
 
     from dotspec.convert import QUANTS, convert, download_checkpoint
-    from dotspec.convert.repository import newest_first
 
-    cache = Path(constants.HF_ASSETS_CACHE, "dotspec", repository.name.replace("/", "--"))
-    if quant in QUANTS and (done := newest_first(cache, f"{repository.revision or '*'}/{quant}.gguf")):
-        return done[0]
+    cache = Path(constants.HF_ASSETS_CACHE, "dotspec", repository.id.replace("/", "--"))
+    for done in (folder / f"{quant}.gguf" for folder in repository.copies(cache)):
+        if quant in QUANTS and done.is_file():
+            return done
     if not any(name.endswith(".safetensors") for name in repository.files):
         raise repository.lacks("GGUF model or safetensors")
     if quant not in QUANTS:

@@ -9,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
@@ -16,31 +17,40 @@ from huggingface_hub import constants
 from dotspec.convert import convert
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
-from dotspec.hub import FABLE, companion, resolve
+from dotspec.hub import FABLE, companion, resolve, short_name
 from tests.fixtures import checkpoints
 
 SPLIT = [f"BF16/M-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
 PUBLISHED = [
     "README.md", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M.q8_0.gguf", "M-F16.gguf", "M-IQ4_XS.gguf",
     *SPLIT, "mmproj-F16.gguf", "M-imatrix.gguf", "mtp-M-Q4_0.gguf", "mtp-M-Q8_0.gguf", "mtp-M-F16.gguf",
+    "dflash-M-Q8_0.gguf", "dspark-M-BF16.gguf", "eagle3-M-Q4_K_M.gguf",
 ]  # fmt: skip
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        if path == "/api/models/owner/repo":
-            siblings = [{"rfilename": name} for name in hub.files]
-            return self.reply(200, json.dumps({"id": "owner/repo", "sha": hub.commit, "siblings": siblings}).encode())
-        if not path.startswith("/owner/repo/resolve/"):
+        revision, _, name = path.removeprefix("/owner/repo/resolve/").partition("/")
+        is_listing = path.startswith("/api/models/owner/repo")
+        if is_listing:
+            revision = unquote(path.partition("/revision/")[2]) or "main"
+        elif not path.startswith("/owner/repo/resolve/"):
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if hub.gated:
-            return self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
-        name = path.split("/", 5)[5]
+        if refusal := hub.refusals.get("listing" if is_listing else "files"):
+            return self.reply(refusal[0], b"", {"X-Error-Code": refusal[1]})
+        commit = hub.tags.get(revision, revision)
+        hub.commits[hub.commit] = dict(hub.files)
+        if (commit := hub.commit if commit == "main" else commit) not in hub.commits:
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if is_listing:
+            siblings = [{"rfilename": name} for name in hub.commits[commit]]
+            return self.reply(200, json.dumps({"id": "owner/repo", "sha": commit, "siblings": siblings}).encode())
         if self.command == "GET":
             hub.sent.append(name)
-        content = hub.files[name]
-        self.reply(200, content, {"X-Repo-Commit": hub.commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
+            hub.files |= hub.pushed_meanwhile
+        content = hub.commits[commit][name]
+        self.reply(200, content, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
 
     do_HEAD = do_GET
 
@@ -61,7 +71,8 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.files, self.sent, self.gated = f"http://127.0.0.1:{self.server_port}", {}, [], False
+        self.url, self.files, self.sent = f"http://127.0.0.1:{self.server_port}", {}, []
+        self.commits, self.tags, self.refusals, self.pushed_meanwhile = {}, {}, {}, {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     @property
@@ -110,7 +121,9 @@ def test_local_names(tmp_path, monkeypatch):
     assert companion("fable") is None and companion(tmp_path / "a.gguf") is None
 
 
-@pytest.mark.parametrize("name", ["", None, "hf:", "hf:repo", "hf:a/b/c", "hf:../x:Q8_0", "https://hub.invalid/m.gguf"])
+@pytest.mark.parametrize(
+    "name", ["", None, "hf:", "hf:repo", "hf:a/b/c", "hf:../x:Q8_0", "hf:a/b@../c", "https://hub.invalid/m.gguf"]
+)
 def test_malformed_names(hub, name):
     with pytest.raises(ModelError, match="hf:OWNER/REPO"):
         resolve(name)
@@ -161,7 +174,7 @@ def test_a_lone_model_needs_no_quant(hub, files):
         (PUBLISHED, "BF16", "mtp-M-F16.gguf"),
         (["M-Q6_K.gguf", "MTP/M-Q4_0.gguf", "MTP/M-Q8_0.gguf"], "Q6_K", "MTP/M-Q8_0.gguf"),
         (["g-2B-Q4_0.gguf", "g-2B-assistant-F16.gguf", "g-4B-assistant-Q4_0.gguf"], "Q4_0", "g-2B-assistant-F16.gguf"),
-        (["M-Q8_0.gguf", "mmproj-F16.gguf"], "Q8_0", None),
+        (["M-Q8_0.gguf", "mmproj-F16.gguf", "dflash-M-Q8_0.gguf"], "Q8_0", None),
         (["M-assistant-Q8_0.gguf"], "Q8_0", None),
         (["model.safetensors"], "Q8_0", None),
     ],
@@ -192,12 +205,53 @@ def test_a_changed_file_is_fetched_again(hub):
     assert resolve("hf:owner/repo:F16").read_bytes() == b"mended"
 
 
+def test_all_parts_come_from_the_revision_that_was_listed(hub):
+    hub.pushed_meanwhile = {SPLIT[1]: b"a later model's"}
+    path = resolve("hf:owner/repo:BF16")
+    assert path.with_name(Path(SPLIT[1]).name).read_text() == SPLIT[1]
+
+
+def test_a_pinned_revision_online_and_offline(hub):
+    old = hub.tags["v1.0"] = hub.tags["refs/pr/2"] = hub.commit
+    hub.commits[old] = dict(hub.files)
+    hub.files["M-F16.gguf"] = b"newer"
+    for _ in ("online", "offline"):
+        assert resolve("hf:owner/repo:F16").read_text() == "newer"
+        for revision in ("v1.0", "refs/pr/2", old):
+            assert resolve(f"hf:owner/repo@{revision}:F16").read_text() == "M-F16.gguf"
+        hub.refusals["listing"] = 503, ""
+    with pytest.raises(ModelError, match="local cache"):
+        resolve("hf:owner/repo@v2:F16")
+
+
+@pytest.mark.parametrize(
+    ("stage", "status", "code", "advice"),
+    [
+        ("files", 403, "GatedRepo", "gated: accept its terms"),
+        ("listing", 401, "GatedRepo", "gated: accept its terms"),
+        ("files", 403, "", "token may read"),
+        ("listing", 429, "", "rate limit"),
+        ("files", 429, "", "rate limit"),
+        ("listing", 503, "", "HTTP 503"),
+    ],
+)
+def test_each_refusal_has_its_advice(hub, monkeypatch, stage, status, code, advice):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client backs off and tries again
+    hub.refusals[stage] = status, code
+    with pytest.raises(ModelError, match=advice):
+        resolve("hf:owner/repo:Q8_0")
+
+
+def test_short_names():
+    names = ["hf:owner/repo@v1:Q8_0", "hf:owner/repo", "ollama:qwen3.5:2b", "fable", Path("a/m.q4.gguf")]
+    assert list(map(short_name, names)) == ["owner/repo", "owner/repo", "qwen3.5:2b", "fable", "m.q4"]
+
+
 def test_refusals(hub):
     with pytest.raises(ModelError, match="no such repository"):
         resolve("hf:owner/typo:Q8_0")
-    hub.gated = True
-    with pytest.raises(ModelError, match="gated"):
-        resolve("hf:owner/repo:Q8_0")
+    with pytest.raises(ModelError, match="no such revision"):
+        resolve("hf:owner/repo@typo:Q8_0")
     hub.publish(SPLIT[:1])
     with pytest.raises(ModelError, match=f"has no {SPLIT[1]}"):
         resolve("hf:owner/repo")
