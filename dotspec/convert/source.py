@@ -6,6 +6,7 @@ from pathlib import Path
 from dotspec.convert.checkpoint import INDEX, read_config, shard_names
 from dotspec.convert.families import architecture
 from dotspec.convert.repository import REPOSITORY_ID, Repository
+from dotspec.convert.vocabulary import NAMED_TEMPLATES
 from dotspec.errors import ModelError
 
 _SMALL_FILES = (
@@ -31,7 +32,7 @@ def download_checkpoint(repository: Repository) -> Path:
     """Fetch just what a conversion reads. An unknown architecture is refused before any weights are fetched."""
     if "config.json" not in repository.files or not any(name.endswith(".safetensors") for name in repository.files):
         raise repository.lacks("config.json with safetensors")
-    small = [name for name in _SMALL_FILES if name in repository.files]
+    small = [name for name in repository.files if name in _SMALL_FILES or name.startswith(f"{NAMED_TEMPLATES}/")]
     folder = repository.download(small)
     architecture(read_config(folder))
     return repository.download(small + shard_names(folder, repository.files))

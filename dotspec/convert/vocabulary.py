@@ -16,6 +16,8 @@ from dotspec.convert.checkpoint import Config, read_json
 from dotspec.errors import ModelError
 from dotspec.tokenizer.families import BYTE_LEVEL
 
+NAMED_TEMPLATES = "additional_chat_templates"  # the folder in which transformers saves them
+
 
 def tokenizer_keys(folder: Path, config: Config, rows: int) -> dict[str, Any]:
     """All `tokenizer.*` keys. `rows` is the height of the embedding table, which the tokens are padded to."""
@@ -32,10 +34,7 @@ def tokenizer_keys(folder: Path, config: Config, rows: int) -> dict[str, Any]:
         "merges": [" ".join(pair) for pair in description["model"]["merges"]],
         **_special_ids(folder, description, settings, config, tokens),
     }
-    template = _chat_template(folder, settings)
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (
-        {"tokenizer.chat_template": template} if template else {}
-    )
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(folder, settings)
 
 
 def _read_tokenizer(path: Path) -> dict[str, Any]:
@@ -127,12 +126,17 @@ def _special_ids(
     return keys
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig", errors="replace")
-    template = settings.get("chat_template")
-    template = template or read_json(folder / "chat_template.json", required=False).get("chat_template")
-    if isinstance(template, list):  # several, by name
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
-    return template if isinstance(template, str) else None
+def _template_keys(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The default template, and those with a name such as tool_use."""
+    stated = settings.get("chat_template")
+    stated = stated or read_json(folder / "chat_template.json", required=False).get("chat_template")
+    entries = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
+    found = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
+    files = {file.stem: file for file in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
+    for name, file in (files | {"default": folder / "chat_template.jinja"}).items():
+        if file.exists():
+            found[name] = file.read_text(encoding="utf-8-sig", errors="replace")
+    found = {name: text for name, text in found.items() if text and isinstance(text, str)}
+    keys = {"tokenizer.chat_template": found.pop("default")} if "default" in found else {}
+    keys |= {f"tokenizer.chat_template.{name}": text for name, text in found.items()}
+    return keys | {"tokenizer.chat_templates": list(found)}

@@ -1,7 +1,7 @@
 """Write the planned file: the header first, then each tensor a slab at a time, so memory does not grow with the model.
 
-The file gets its name only once it is whole. A failure or an interruption leaves nothing behind, and an earlier file
-of that name stays as it was.
+The file gets its name only once it is whole. A failure or an interruption before that leaves nothing behind, and an
+earlier file of that name stays as it was.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from dotspec.convert.checkpoint import read_config, read_tensors
+from dotspec.convert.checkpoint import read_config, read_json, read_tensors
 from dotspec.convert.families import Plan, Planned
 from dotspec.convert.source import find_checkpoint
 from dotspec.convert.vocabulary import tokenizer_keys
@@ -28,6 +28,13 @@ _ALWAYS_F32 = ("ssm_conv1d.weight", "ffn_gate_inp.weight")
 # Rounding these hurts most: the last matrix, the head's input, and DeltaNet's gates, whose errors pile up in its state.
 _NEVER_4_BITS = ("output.weight", "token_embd.weight", "eh_proj.weight", "ssm_alpha.weight", "ssm_beta.weight")
 _LARGEST_F16 = 65504.0
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def convert(
@@ -50,6 +57,7 @@ def convert(
             "general.name": _model_name(folder),
             "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant}"]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **_sampling_keys(folder),
             **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
             **tokenizer_keys(folder, plan.config, plan.vocab),
         }
@@ -66,15 +74,24 @@ def _model_name(folder: Path) -> str:
     return folder.parents[1].name.rpartition("--")[2] if in_hub_cache else folder.name
 
 
+def _sampling_keys(folder: Path) -> dict[str, Any]:
+    """The author's settings. llama.cpp wants top_k as an integer and the others as floats, whatever JSON has."""
+    settings = read_json(folder / "generation_config.json", required=False)
+    return {
+        f"general.sampling.{key}": (int if key == "top_k" else float)(value)
+        for name, key in _SAMPLING.items()
+        if type(value := settings.get(name)) in (int, float) and 0 <= value < 2**31
+    }
+
+
 def _write(
     file: BinaryIO, plan: Plan, keys: dict[str, Any], quant: GGMLQuantizationType, progress: Callable[[int, int], None]
 ) -> None:
     writer = gguf.GGUFWriter(None, plan.architecture)
     for key, value in keys.items():
         if value != []:  # the writer cannot type an empty array
-            writer.add_key_value(
-                key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            )
+            unsigned = type(value) is int and not key.startswith("general.sampling.")
+            writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
     kinds = [_stored_type(tensor, quant) for tensor in plan.tensors]
     total = 0
     for tensor, kind in zip(plan.tensors, kinds, strict=True):
@@ -130,7 +147,14 @@ def _whole_or_nothing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
             if nameless:  # passing a descriptor selects linkat, which follows the link in /proc
                 os.link(f"/proc/self/fd/{file.fileno()}", staged, src_dir_fd=file.fileno())
         _check_free(out, overwrite)  # minutes may have passed
-        staged.replace(out)
+        try:
+            staged.replace(out)
+        except PermissionError as error:  # Windows keeps a mapped file from being replaced
+            kept = staged.rename(out.with_name(f"{out.stem}-{staged.stem[1:9]}{out.suffix}"))
+            raise ModelError(
+                f"Cannot replace {out}: it is protected, or in use, as a loaded model is on Windows. "
+                f"The new file is {kept}; close what uses the old one, and rename it."
+            ) from error
     finally:
         staged.unlink(missing_ok=True)
 

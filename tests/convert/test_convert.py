@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import gguf
 import numpy as np
 import pytest
 from tokenizers import normalizers, pre_tokenizers, processors
@@ -134,8 +135,37 @@ def test_template_and_bos_in_their_other_places(source, out):
     edit(source / "tokenizer_config.json", chat_template=named)
     file = GGUFFile(convert(source, out))
     assert Tokenizer(file.metadata).prompt("") == [277] and file.text("tokenizer.chat_template") == "plain"
+    assert file.text("tokenizer.chat_template.tool_use") == "tools"
     (source / "chat_template.jinja").write_text("é", encoding="utf-8")
-    assert GGUFFile(convert(source, out.with_name("other.gguf"))).text("tokenizer.chat_template") == "é"
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/rag.jinja").write_text("documents")
+    file = GGUFFile(convert(source, out.with_name("other.gguf")))
+    assert (file.text("tokenizer.chat_template"), file.text("tokenizer.chat_template.rag")) == ("é", "documents")
+    assert file.metadata["tokenizer.chat_templates"] == ["tool_use", "rag"]
+
+
+def test_the_authors_sampling_settings_are_copied(source, out):
+    settings = {"temperature": 1, "top_k": 20, "top_p": 0.5, "repetition_penalty": 1.25, "min_p": None}
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    fields = gguf.GGUFReader(convert(source, out)).fields
+    assert {key[17:]: (f.contents(), f.types[0].name) for key, f in fields.items() if "sampling" in key} == {
+        "temp": (1, "FLOAT32"),
+        "top_k": (20, "INT32"),
+        "top_p": (0.5, "FLOAT32"),
+        "penalty_repeat": (1.25, "FLOAT32"),
+    }
+
+
+def test_a_file_that_windows_holds_mapped_loses_neither_model(source, out, monkeypatch):
+    def refuse(staged, target):
+        raise PermissionError(13, "Access is denied")
+
+    out.write_text("loaded")
+    monkeypatch.setattr(type(out), "replace", refuse)
+    with pytest.raises(ModelError, match="in use") as refusal:
+        convert(source, out, overwrite=True)
+    (kept,) = set(out.parent.glob("*.gguf")) - {out}
+    assert out.read_text() == "loaded" and str(kept) in str(refusal.value) and GGUFFile(kept).head_blocks
 
 
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
