@@ -31,7 +31,7 @@ def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in family.splits]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return lambda text: bpe.encode(text).ids
+    return lambda text: _ids(bpe, text)
 
 
 def _gemma4(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
@@ -42,7 +42,7 @@ def _gemma4(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
         tokens: list[int] = []
         for run in re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE)):
             whole = bpe.token_to_id(run) if run[0] == "\n" else None
-            tokens += bpe.encode(run).ids if whole is None else [whole]
+            tokens += _ids(bpe, run) if whole is None else [whole]
         return tokens
 
     return encode
@@ -64,7 +64,12 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
         if text[:cut] in ids and text[cut:] in ids
     )
     bpe = _bpe(ids, [(left, right) for _, _, left, right in ranked], byte_fallback=True)
-    return lambda text: bpe.encode(text.replace(" ", SPACE)).ids
+    return lambda text: _ids(bpe, text.replace(" ", SPACE))
+
+
+def _ids(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Only the batch call lets other threads run meanwhile. It starts a thread pool, which short texts do without."""
+    return (bpe.encode_batch_fast([text])[0] if len(text) > 1 << 16 else bpe.encode(text)).ids
 
 
 def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, ...]]:

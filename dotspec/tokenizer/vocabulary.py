@@ -44,11 +44,11 @@ class Vocabulary:
         named = {text: token for token, text in enumerate(self.tokens) if text in wanted}
         self._correct_types(named)
 
-        bos = self._token("bos_token_id")
-        self.bos = named.get("<bos>") if bos is None else bos
         wants_bos = family is GEMMA4 or self._flag("add_bos_token", family.add_bos)  # early Gemma 4 files say false
+        bos = self._token("bos_token_id", needed=wants_bos and "<bos>" not in named)
+        self.bos = named.get("<bos>") if bos is None else bos
         self.add_bos = wants_bos and self.bos is not None
-        self.eos = self._token("eos_token_id")
+        self.eos = self._token("eos_token_id", needed=True)
         ends = [self.eos, self._token("eot_token_id"), self._token("eom_token_id"), *map(named.get, end_texts)]
         self.end_tokens = frozenset(token for token in ends if token is not None)
         self.suppressed = tuple(self._in_range("suppress_tokens", t) for t in self._numbers("suppress_tokens", "iu"))
@@ -95,9 +95,12 @@ class Vocabulary:
         value = self._scalar(key, int)
         return default if value is None else bool(value)
 
-    def _token(self, key: str) -> int | None:
+    def _token(self, key: str, needed: bool = False) -> int | None:
+        """Converters write -1 for "none", and copy ids from configurations whose tokenizer has no such token."""
         value = self._scalar(key, int)
-        return None if value is None else self._in_range(key, value)
+        if value in (None, -1, 2**32 - 1) or not (needed or 0 <= value < len(self.tokens)):
+            return None
+        return self._in_range(key, value)
 
     def _in_range(self, key: str, token: int) -> int:
         if not 0 <= token < len(self.tokens):

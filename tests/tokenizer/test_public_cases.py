@@ -15,7 +15,9 @@ from tests.fixtures.vocabularies import keys
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("name", "gpt-2 llama-spm phi-3 starcoder qwen35 qwen2 llama-bpe gemma-4".split())  # noqa: SIM905
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "llama-spm", "phi-3", "starcoder", "qwen35", "qwen2", "llama-bpe", "gemma-4", "deepseek-llm"]
+)
 def test_public_cases(name):
     folder = os.environ.get("DOTSPEC_TOKENIZER_CASES")
     if not folder:

@@ -40,12 +40,42 @@ def test_each_family_cuts_its_own_words(pre, words):
     assert pieces(tokenizer, "I'M e\u0301 1234.x!\n") == words
 
 
-@pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", ["ab"]), ("qwen2", ["a", "b"])])
-def test_only_llama_takes_a_word_that_no_merge_reaches(pre, expected):
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("tekken", ["get", "Url", "'s", "苍鹭a", "1", "2", "3", "4", "!\n/"]),
+        ("kimi-k2", ["get", "Url's", "苍鹭", "a", "123", "4", "!\n", "/"]),
+        ("minicpm5", ["getUrl", "'s", "苍鹭a", "123", "4", "!\n", "/"]),
+        ("deepseek-llm", ["getUrl", "'", "s", "苍鹭", "a", "1234", "!", "\n", "/"]),
+    ],
+)
+def test_families_that_mind_case_or_script(pre, words):
+    tokenizer = Tokenizer(byte_level(["getUrl", "Url's", "'s", "苍鹭a", "1234", "!\n/"], pre=pre))
+    assert pieces(tokenizer, "".join(words)) == words
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "glm4", "tekken", "kimi-k2", "minicpm5", "qwen2", "deepseek-llm"])
+def test_some_families_take_a_word_that_no_merge_reaches(pre):
+    expected = ["a", "b"] if pre in ("qwen2", "deepseek-llm") else ["ab"]
     assert pieces(Tokenizer(byte_level(["ab"], pre=pre, merges=[])), "ab") == expected
 
 
-@pytest.mark.parametrize("pre", ["tekken", "default", None])
+@pytest.mark.parametrize("scheme", ["bytes", "gemma4"])
+def test_a_long_text_is_encoded_like_its_parts(scheme):
+    assert TOKENIZERS[scheme].encode(" world" * 12000) == TOKENIZERS[scheme].encode(" world") * 12000
+
+
+@pytest.mark.parametrize("token", [-1, 2**32 - 1, 10**6])
+def test_an_id_out_of_range_matters_only_if_it_is_used(token):
+    tokenizer = Tokenizer(byte_level(bos_token_id=token, eot_token_id=token))
+    assert (
+        tokenizer.bos is None and tokenizer.prompt("a") == tokenizer.encode("a") and tokenizer.end_tokens == {256, 258}
+    )
+    with pytest.raises(ModelError, match="bos_token_id"):
+        Tokenizer(byte_level(bos_token_id=10**6, add_bos_token=True))
+
+
+@pytest.mark.parametrize("pre", ["viking", "default", None])
 def test_unknown_pre_tokenizer_is_refused_by_name(pre):
     with pytest.raises(ModelError, match=pre or "missing"):
         Tokenizer(byte_level(pre=pre))
