@@ -41,6 +41,8 @@ def read_entries(path: str) -> list[Entry]:
     lines, suffix = list(unchecked_lines(path)), PurePath(path).suffix.lower()
     filled = [line for line in lines if line.strip()]
     name = name_of(path)
+    if suffix in (".jsonl", ".ndjson") and isinstance(_json_or_text("".join(lines)), list):
+        suffix = ".json"
     if suffix in (".jsonl", ".ndjson") or (len(filled) > (suffix == ".json") and _is_record(filled[0])):
         entries = list(_from_lines(name, lines, are_json=True))
     elif suffix == ".json":

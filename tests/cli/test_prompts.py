@@ -18,6 +18,7 @@ def read(tmp_path, name, text, encoding="utf-8-sig"):
     [
         ("a.txt", "One, two\r\n\r\nZoë\r\n"),
         ("a.json", '["One, two", "Zoë"]'),
+        ("list.jsonl", '[\n"One, two",\n"Zoë"]'),
         ("a.JSON", '{"1": "One, two", "2": "Zoë"}'),
         *((name, RECORDS) for name in ("a.jsonl", "a.ndjson", "lines.json", "no-suffix")),
         ("mt.jsonl", '{"question_id": 81, "category": "x", "turns": ["One, two", "More"]}\n{"turns": ["Zoë"]}'),
