@@ -1,7 +1,8 @@
 """Causal attention over a paged float16 cache.
 
 A page holds PAGE consecutive positions of every layer. For each KV head it has the keys, transposed so that lanes are
-positions, and then the values, whose lanes are channels. Both products are then free of sums across lanes.
+positions, and then the values, whose lanes are channels. Both products are then free of sums across lanes. Latent
+attention stores no values: they are its keys' first channels, which a task turns around as it reads them.
 
 A query walks the pages in order and keeps a running softmax. Pages start at fixed absolute positions, and one that
 a query cannot see changes nothing, so a row gets the same bits in a prompt, in a verify pass and alone.
@@ -13,12 +14,16 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 
 from dotspec.kernels.compiler import Rows, kernel, row
 from dotspec.kernels.simd import (
     LANES,
+    Builder,
     Floats,
     Halves,
+    Value,
     Words,
     address_of,
     as_halves,
@@ -26,20 +31,26 @@ from dotspec.kernels.simd import (
     exp,
     first_lane,
     fma,
+    i16,
+    i64,
     jit,
     keep_lanes,
     lane_max,
     lane_sum,
+    leaf,
     load,
     load_halves,
     load_some,
     maximum,
+    pick,
     prefetch,
+    read,
     scratch,
     splat,
     store,
     store_halves,
     store_some,
+    write,
 )
 from dotspec.kernels.spans import Span, Spans, span_at
 from dotspec.kernels.tape import Tape
@@ -56,7 +67,7 @@ class Slot(NamedTuple):
     offset: int  # in float16 values
     heads: int
     key_width: int
-    value_width: int
+    value_width: int  # 0 if the keys serve as values
     window: int  # how many positions a query sees, its own included; 0 for all
 
     @property
@@ -76,7 +87,8 @@ def page_views(span: Span, page: int, slot: Slot) -> tuple[np.ndarray, np.ndarra
     pages = span.window_pages if slot.window else span.full_pages
     heads = pages[page][slot.offset : slot.offset + slot.size].reshape(slot.heads, -1, PAGE)
     keys, values = np.split(heads, [_padded(slot.key_width)], axis=1)
-    return keys.swapaxes(1, 2)[..., : slot.key_width], values.reshape(slot.heads, PAGE, -1)[..., : slot.value_width]
+    values = values.reshape(slot.heads, PAGE, _padded(slot.value_width))
+    return keys.swapaxes(1, 2)[..., : slot.key_width], values[..., : slot.value_width]
 
 
 @jit
@@ -117,9 +129,17 @@ def remember(tape: Tape, k: np.ndarray, v: np.ndarray, slot: Slot) -> None:
 
 
 def _attend_twin(
-    out: np.ndarray, q: np.ndarray, spans: Spans, offset: int, window: int, heads: int, scale: float, *_: int
+    out: np.ndarray,
+    q: np.ndarray,
+    spans: Spans,
+    offset: int,
+    window: int,
+    heads: int,
+    stored: int,
+    scale: float,
+    *_: int,
 ) -> None:
-    slot = Slot(offset, heads, q.shape[-1], out.shape[-1], window)
+    slot = Slot(offset, heads, q.shape[-1], stored, window)
     for span in spans:
         for i in range(span.rows):
             start = max(0, span.position + i + 1 - window) if window else 0
@@ -127,9 +147,10 @@ def _attend_twin(
             pages = [page_views(span, page, slot) for page in range(start // PAGE, math.ceil(stop / PAGE))]
             seen = slice(start % PAGE, start % PAGE + stop - start)
             keys, values = (np.concatenate(part, 1)[:, seen].astype(np.float32) for part in zip(*pages, strict=True))
+            values = values if stored else keys[..., : out.shape[-1]]
             scores = (q[span.row + i] * scale).reshape(heads, -1, slot.key_width) @ keys.swapaxes(1, 2)
             weights = np.exp(scores - scores.max(-1, keepdims=True))
-            out[span.row + i] = (weights @ values / weights.sum(-1, keepdims=True)).reshape(-1, slot.value_width)
+            out[span.row + i] = (weights @ values / weights.sum(-1, keepdims=True)).reshape(-1, out.shape[-1])
 
 
 @jit
@@ -149,6 +170,18 @@ def _accumulate(
                 a, total = x + (i * x_stride + step), sums + (i * width + at)
                 half = fma(w3, a[3], fma(w2, a[2], fma(w1, a[1], fma(w0, a[0], load(total)))))
                 store(total, fma(w7, a[7], fma(w6, a[6], fma(w5, a[5], fma(w4, a[4], half)))))
+
+
+@leaf(types.void)
+def _transpose_tile(b: Builder, target: Value, target_stride: Value, source: Value, source_stride: Value) -> None:
+    """8 by 8 halves, in three rounds that each interleave row i with row i + 4."""
+    line = ir.VectorType(i16, 8)
+    rows = [read(b, b.gep(source, [b.mul(source_stride, i64(i))]), line) for i in range(8)]
+    orders = [0, 8, 1, 9, 2, 10, 3, 11], [4, 12, 5, 13, 6, 14, 7, 15]
+    for _ in range(3):
+        rows = [pick(b, rows[i], rows[i + 4], order) for i in range(4) for order in orders]
+    for i, turned in enumerate(rows):
+        write(b, b.gep(target, [b.mul(target_stride, i64(i))]), turned)
 
 
 @jit
@@ -180,6 +213,7 @@ def _attend(
     offset: int,
     window: int,
     heads: int,
+    stored: int,
     scale: float,
     parts: int,
     per_part: int,
@@ -191,9 +225,10 @@ def _attend(
     if count <= 0:
         return
     key_width, value_width = padded(q.width), padded(out.width)
-    offset += head * PAGE * (key_width + value_width)
+    offset += head * PAGE * (key_width + padded(stored))
     queries, sums = scratch(count * key_width), scratch(count * value_width)
     scores, running = scratch(count * PAGE), scratch(2 * count)
+    turned = as_halves(address_of(scratch(4 * value_width)))  # the values of 8 positions
     for i in range(count):
         query = row(q, (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group)
         for at in range(0, key_width, LANES):
@@ -214,9 +249,15 @@ def _attend(
             end = span.position + (first + i) // group + 1 - page * PAGE
             seen = end - window if window else 0, min(end, span.length - page * PAGE)
             _softmax_step(scores + i * PAGE, seen[0], seen[1], running + 2 * i, sums + i * value_width, value_width)
-        values, depth = keys + PAGE * key_width, min(PAGE, stop - page * PAGE)
+        values, depth = keys + PAGE * key_width if stored else turned, min(PAGE, stop - page * PAGE)
         ahead = (address_of(next_keys) - address_of(values)) // 2
-        _accumulate(sums, scores, PAGE, values, depth, value_width, count, ahead)
+        if stored:
+            _accumulate(sums, scores, PAGE, values, depth, value_width, count, ahead)
+            continue
+        for at in range(0, depth, 8):
+            for channel in range(0, value_width, 8):
+                _transpose_tile(turned + channel, value_width, keys + (channel * PAGE + at), PAGE)
+            _accumulate(sums, scores + at, PAGE, turned, 8, value_width, count, ahead + at * value_width)
 
     for i in range(count):
         target = row(out, (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group)
@@ -224,14 +265,17 @@ def _attend(
             store_some(target + at, load(sums + (i * value_width + at)) / running[2 * i + 1], out.width - at)
 
 
-def attend(tape: Tape, q: np.ndarray, slot: Slot, scale: float) -> np.ndarray:
-    """softmax(scale * q . K) V for q (rows, heads, width). Head h reads KV head h // (heads / KV heads)."""
+def attend(tape: Tape, q: np.ndarray, slot: Slot, scale: float, latent: int = 0) -> np.ndarray:
+    """softmax(scale * q . K) V for q (rows, heads, width). Head h reads KV head h // (heads / KV heads).
+
+    In a slot without values, V is the first `latent` channels of K.
+    """
     rows, heads, width = q.shape
-    assert width == slot.key_width and heads % slot.heads == 0
-    out, sequences = tape.empty(rows, heads, slot.value_width), len(tape.spans.table)
+    assert width == slot.key_width and heads % slot.heads == 0 and latent <= width
+    out, sequences = tape.empty(rows, heads, slot.value_width or latent), len(tape.spans.table)
     most = (rows - sequences + 1) * heads // slot.heads  # queries that one sequence may put to one KV head
     per_part = min(QUERIES, math.ceil(rows * heads / tape.backend.threads), most)
     parts = math.ceil(most / per_part)
-    arguments = out, q, tape.spans, slot.offset, slot.window, slot.heads, scale, parts, per_part
+    arguments = out, q, tape.spans, slot.offset, slot.window, slot.heads, slot.value_width, scale, parts, per_part
     tape.add(_attend, sequences * slot.heads * parts, *arguments)
     return out

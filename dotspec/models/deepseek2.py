@@ -67,7 +67,7 @@ class LatentAttention:
         self.scale = key_width**-0.5
         if factor != 1:
             self.scale *= (1 + file.number("rope.scaling.yarn_log_multiplier") * math.log(factor)) ** 2
-        self.slot = layout.claim_attention(1, rank + turned, rank)
+        self.slot = layout.claim_attention(1, rank + turned, 0)  # the latent in the key is the value too
 
     def _split_legacy(self, weights: Weights, value_width: int) -> tuple[Matrix, Matrix]:
         """Older files keep both in `attn_kv_b`, with the key part the other way round."""
@@ -86,7 +86,7 @@ class LatentAttention:
         _per_head(tape, q[..., : self.plain], self.k_b, latent[..., : self.rank])
         self.rope(tape, copy(tape, q[..., self.plain :], latent[..., self.rank :]))
         mixed = tape.empty(len(x), self.heads, self.v_b.rows)
-        _per_head(tape, attend(tape, latent, self.slot, self.scale), self.v_b, mixed)
+        _per_head(tape, attend(tape, latent, self.slot, self.scale, self.rank), self.v_b, mixed)
         return self.output(tape, mixed.reshape(len(x), -1), add_to)
 
     def remember(self, tape: Tape, x: np.ndarray) -> None:
@@ -96,7 +96,7 @@ class LatentAttention:
         latent, turned = np.split(kv[:, None], [self.rank], axis=-1)
         self.kv_norm(tape, latent, out=latent)
         self.rope(tape, turned)
-        remember(tape, kv[:, None], latent, self.slot)
+        remember(tape, kv[:, None], latent[..., :0], self.slot)
 
 
 def _per_head(tape: Tape, x: np.ndarray, stack: Matrix, out: np.ndarray) -> None:
@@ -108,15 +108,13 @@ def _per_head(tape: Tape, x: np.ndarray, stack: Matrix, out: np.ndarray) -> None
 class GroupedExperts:
     """Routed experts, and shared ones that are always on."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, sigmoid_by_default: bool) -> None:
         file = weights.file
         self.experts = experts = Experts(weights, self.route)
         self.router = Linear(weights, "ffn_gate_inp", experts.count)
         self.shared = FeedForward(weights, file.integer("expert_shared_count") * experts.width, suffix="_shexp")
         self.bias = weights.optional("exp_probs_b.bias", experts.count)
-        # Early GLM-4.7-Flash files omit the key.
-        is_glm = weights.block(None).tensor("token_embd").shape[0] == 154880 and file.trunk_blocks in (47, 48)
-        self.sigmoid = (file.integer("expert_gating_func", 0, minimum=0, maximum=2) or 1 + is_glm) == 2
+        self.sigmoid = (file.integer("expert_gating_func", 0, minimum=0, maximum=2) or 1 + sigmoid_by_default) == 2
         self.normalise = file.flag("expert_weights_norm", False)
         self.scale = file.number("expert_weights_scale", 1) or 1
         self.groups = file.integer("expert_group_count", 1, minimum=0) or 1
@@ -144,14 +142,17 @@ class GroupedExperts:
         return self.experts(tape, x, self.router(tape, x), add_to=self.shared(tape, x, add_to))
 
 
+def read_ffn(weights: Weights, index: int, sigmoid_by_default: bool) -> Layer:
+    if index < weights.file.integer("leading_dense_block_count", 0, minimum=0):
+        return FeedForward(weights, layer_value(weights, "feed_forward_length", index))
+    return GroupedExperts(weights, sigmoid_by_default)
+
+
 class DeepSeek2(Model):
     def read_block(self, weights: Weights, index: int, layout: Layout) -> Block:
         tempered = any(weights.file.has_key(f"attention.temperature_{part}") for part in ("scale", "length"))
         weights.require(not tempered, "attention temperature (Mistral Large) is not supported")
-        ffn: Layer
-        if index < weights.file.integer("leading_dense_block_count", 0, minimum=0):
-            ffn = FeedForward(weights, layer_value(weights, "feed_forward_length", index))
-        else:
-            ffn = GroupedExperts(weights)
+        is_glm = self.vocab_size == 154880 and weights.file.trunk_blocks in (47, 48)  # its early files omit the gating
+        ffn = read_ffn(weights, index, sigmoid_by_default=is_glm)
         mixer = LatentAttention(weights, layout)
         return Block(Norm.read(weights, "attn_norm"), mixer, Norm.read(weights, "ffn_norm"), ffn)

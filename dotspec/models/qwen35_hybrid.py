@@ -27,8 +27,7 @@ class DeltaNet:
         weights.require(file.integer("ssm.inner_size", inner) == inner, f"ssm.inner_size should be {inner}")
         reordered = file.flag("ssm.v_head_reordered", True) or self.heads == self.key_heads
         weights.require(reordered, "ssm.v_head_reordered is false, and that order of value heads is not supported")
-        self.qkv, self.gate = Linear(weights, "attn_qkv", channels), Linear(weights, "attn_gate", inner)
-        self.alpha, self.beta = Linear(weights, "ssm_alpha", self.heads), Linear(weights, "ssm_beta", self.heads)
+        self.width, self.projections = width, self.read_projections(weights, channels, inner)
         self.taps = weights.floats("ssm_conv1d", channels, taps).T.copy()
         self.rate = weights.floats("ssm_a", self.heads)
         self.bias = weights.floats("ssm_dt.bias", self.heads)
@@ -40,13 +39,26 @@ class DeltaNet:
         self.layer = layout.claim_recurrent(self.heads, width, channels, taps)
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
-        qkv, gate, decay, beta = project(tape, x, self.qkv, self.gate, self.alpha, self.beta)
+        qkv, gate, decay, beta = self.inputs(tape, x)
         qkv = split_heads(convolve(tape, qkv, self.taps, self.layer), 2 * self.key_heads + self.heads)
         q, k, v = np.split(qkv, [self.key_heads, 2 * self.key_heads], axis=1)
         gates(tape, decay, beta, self.rate, self.bias)
-        read = delta_rule(tape, self.q_norm(tape, q), self.k_norm(tape, k), v, decay, beta, self.layer)
+        q, k = self.normed(tape, q, k)
+        read = delta_rule(tape, q, k, v, decay, beta, self.layer)
         gated = combine(tape, Op.SILU, gate, self.norm(tape, read).reshape(gate.shape))
         return self.output(tape, gated, add_to)
+
+    # The steps in which Qwen3-Next differs.
+
+    def read_projections(self, weights: Weights, channels: int, inner: int) -> list[Linear]:
+        sizes = {"attn_qkv": channels, "attn_gate": inner, "ssm_alpha": self.heads, "ssm_beta": self.heads}
+        return [Linear(weights, name, size) for name, size in sizes.items()]
+
+    def inputs(self, tape: Tape, x: np.ndarray) -> list[np.ndarray]:
+        return project(tape, x, *self.projections)
+
+    def normed(self, tape: Tape, q: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.q_norm(tape, q), self.k_norm(tape, k)
 
 
 class ExpertsWithShared:
@@ -71,10 +83,12 @@ def _scale_by_sigmoid(x: np.ndarray, gate: np.ndarray) -> None:
 
 
 class Qwen35(Model):
+    delta_net = DeltaNet
+
     def read_block(self, weights: Weights, index: int, layout: Layout) -> Block:
         mixer: Layer
         if self.is_recurrent(weights, index):
-            mixer = DeltaNet(weights, layout)
+            mixer = self.delta_net(weights, layout)
         else:
             mixer = read_attention(weights, index, layout, normed=True, gated=True)
         ffn = self.read_ffn(weights, index)

@@ -6,11 +6,13 @@ from dotspec.kv_cache import Layout, State, advance_all
 from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, normal, run
 
 LENGTH = 200
-# Query heads, KV heads, key width, value width, window.
+# Query heads, KV heads, key width, value width, window. Without values, all but 8 of a key's channels serve.
 SHAPES = [
     (1, 1, 1, 1, 0),
     (6, 2, 33, 17, 0),
     (40, 1, 72, 64, 0),
+    (40, 1, 72, 0, 0),
+    (6, 2, 15, 0, 0),
     (4, 2, 32, 32, 1),
     (3, 3, 8, 8, 64),
     (4, 2, 24, 40, 70),
@@ -22,12 +24,13 @@ class Layer:
         self.layout = Layout()
         self.layout.claim_attention(1, 5, 5, window)  # so that the slot does not start its page
         self.slot = self.layout.claim_attention(kv_heads, key_width, value_width, window)
+        self.latent = 0 if value_width else key_width - 8
         shapes = (heads, key_width), (kv_heads, key_width), (kv_heads, value_width)
         self.qkv = [normal(LENGTH, *shape, seed=seed) for seed, shape in enumerate(shapes)]
 
     def record(self, tape, q, k, v):
         remember(tape, k, v, self.slot)
-        return attend(tape, q, self.slot, 0.4)
+        return attend(tape, q, self.slot, 0.4, self.latent)
 
     def feed(self, backend, states, parts, drafts=None):
         spans = advance_all(states, [part.stop - part.start for part in parts], drafts or [0] * len(parts))
@@ -39,6 +42,7 @@ class Layer:
     def formula(self):
         q, *kv = self.qkv
         k, v = (x.astype(np.float16).astype(float).repeat(q.shape[1] // self.slot.heads, axis=1) for x in kv)
+        v = k[..., : self.latent] if self.latent else v
         age = np.subtract.outer(np.arange(LENGTH), np.arange(LENGTH))
         seen = (age >= 0) & (age < (self.slot.window or LENGTH))
         scores = np.where(seen, 0.4 * np.einsum("ihc,jhc->hij", q, k), -np.inf)

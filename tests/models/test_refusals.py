@@ -33,7 +33,7 @@ def test_an_unknown_tensor(tmp_path, family, name):
     assert_refused(re.escape(name), write_model(tmp_path / "m.gguf", family, tensors={name: np.ones(8, np.float32)}))
 
 
-@pytest.mark.parametrize("name", ["glm4moe", "deepseek4", "gemma4_mtp", "mamba"])
+@pytest.mark.parametrize("name", ["nemotron_h_moe", "deepseek4", "gemma4_mtp", "mamba"])
 def test_an_unknown_architecture(tmp_path, name):
     assert_refused(name, write_model(tmp_path / "m.gguf", "deepseek2", metadata={"general.architecture": name}))
 

@@ -54,7 +54,15 @@ def test_each_weight_type_matches_the_reference(tmp_path, quant, backend):
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K"])
 @pytest.mark.parametrize(
     "variant",
-    ["qwen35-fused-qkv", "qwen35moe-fused", "llama-biases", "gemma4-split-experts", "deepseek2", "deepseek2-legacy"],
+    [
+        "qwen35-fused-qkv",
+        "qwen35moe-fused",
+        "qwen3next-early-three-value-heads",
+        "llama-biases",
+        "gemma4-split-experts",
+        "deepseek2",
+        "deepseek2-legacy",
+    ],
 )
 def test_quantized_stacks_and_fused_tensors_match_the_reference(tmp_path, variant, quant, backend):
     # Every expert is used, since int8 rounding would flip close choices.
@@ -72,3 +80,9 @@ def test_early_glm_files_route_by_sigmoid_without_saying_so(tmp_path):
     silent = write_model(tmp_path / "silent.gguf", "deepseek2", metadata={"{arch}.expert_gating_func": None}, **shape)
     with dotspec.load(stated) as first, dotspec.load(silent) as second:
         np.testing.assert_array_equal(first.hidden([1, 2, 3]), second.hidden([1, 2, 3]))
+
+
+def test_deepseek2_caches_its_latent_once(tmp_path):
+    path = write_model(tmp_path / "m.gguf", **VARIANTS["deepseek2-published-head-sizes"])
+    with dotspec.load(path, backend="numpy") as engine:
+        assert engine.model.layout.bytes_for(1024) == 1024 * 2 * (512 + 64) * 2  # two layers of float16

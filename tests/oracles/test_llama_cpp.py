@@ -36,7 +36,7 @@ RARE_CASES = [(case, family) for case in RARE_KEYS for family in ("llama", "qwen
 
 def write_variant(folder, variant, build):
     knobs = VARIANTS[variant]
-    if build == "programs" and variant.startswith("deepseek2"):  # build 9222 knows no NextN block there
+    if build == "programs" and variant.startswith(("deepseek2", "qwen3next")):  # build 9222 knows no NextN block there
         knobs = knobs | {"heads": 0}
     return write_model(folder / "m.gguf", **knobs)
 

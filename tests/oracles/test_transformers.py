@@ -36,8 +36,9 @@ def test_engine_trunk(tmp_path, twin, variant):
         assert error(engine.logits(tokens), twin.logits(weights, tokens)) < FLOAT_LIMIT
 
 
-def test_reference_nextn_drafts(tmp_path, twin):
-    weights = reference.read(write_model(tmp_path / "m.gguf", **DRAFTERS["deepseek2"]))
+@pytest.mark.parametrize("drafter", ["deepseek2", "glm4moe"])
+def test_reference_nextn_drafts(tmp_path, twin, drafter):
+    weights = reference.read(write_model(tmp_path / "m.gguf", **DRAFTERS[drafter]))
     tokens = clear_prompt(weights)
     ours = reference.draft_logits(weights, tokens, 4)
     assert error(ours, twin.nextn_draft_logits(weights, tokens, ours.argmax(axis=1).tolist())) < FLOAT32_LIMIT
