@@ -100,9 +100,10 @@ def _from_table(name: str, lines: list[str], delimiter: str) -> Iterator[Entry]:
     """The header is the first line with a cell "prompt". A table without one may have a single column."""
     csv.field_size_limit(2**31 - 1)  # a prompt may be a whole document
     start, header, delimiter = _find_header(lines) or (0, ["prompt"], delimiter)
+    form: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
     while start < len(lines):
         entry = Entry(start + 1, f"{name}, line {start + 1}")
-        rows = csv.reader((lines[at] for at in range(start, len(lines))), delimiter=delimiter, strict=True)
+        rows = csv.reader((lines[at] for at in range(start, len(lines))), strict=True, **form)
         try:
             row = next(rows)
             start += rows.line_num

@@ -28,6 +28,7 @@ def read(tmp_path, name, text, encoding="utf-8-sig"):
         ),
         ("a.csv", 'act,prompt\r\na,"One, two"\r\n,\r\nb,Zoë\r\n'),
         ("a.csv", 'My prompts;\n\n"ID"; Prompt \n1;One, two\n2;Zoë\n'),
+        ("a.csv", 'n, prompt\n1, "One, two"\n2, Zoë'),
         ("a.csv", "prompt\nOne, two\nZoë"),
         ("a.csv", '"One, two"\nZoë\n'),
         ("a.tsv", "prompt\tnote\nOne, two\tx\nZoë\n"),
