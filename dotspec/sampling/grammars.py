@@ -1,48 +1,77 @@
-"""A JSON schema, a regex or a grammar, in the form that llguidance matches."""
+"""A JSON schema, a regex or a grammar, in the form that llguidance matches.
+
+Everything that reaches llguidance comes through here, and is first held to the limits in budget.py.
+"""
 
 import json
+import os
+import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from dotspec.errors import RequestError
+from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget
+from dotspec.sampling.gbnf import is_gbnf, read_gbnf
+from dotspec.sampling.lark import checked_lark
+from dotspec.sampling.lexemes import to_lark
+from dotspec.sampling.patterns import measure_regex
+from dotspec.sampling.schemas import prepared, unwrapped
 
 _JSON_WHITESPACE = r" |\n[ \t]{0,24}"  # between two JSON tokens: a space, or a new line with its indent
+_MASK_LIMITS = {
+    "step_lexer_fuel": 200_000,
+    "step_max_items": 50_000,
+    "max_items_in_row": 2_000,
+    "max_lexer_states": 250_000,
+}
 
 
 def new_matcher(tokens: Any, name: str, source: Any) -> Any:
-    """llguidance's matcher for the option's value, over its tokenizer `tokens`."""
-    matcher = import_llguidance().LLMatcher(tokens, compile_grammar(name, source), log_level=0)
-    check(matcher, name)
+    """llguidance's matcher for the option's value, over its tokenizer `tokens`. Other threads run meanwhile."""
+    llguidance = import_llguidance()
+    grammar = compile_grammar(name, source, partial(tokens.tokenize_str, parse_special=True))
+    limits = llguidance.LLParserLimits(**_MASK_LIMITS, verbose_errors=False)
+    stack = min(255, 4 + len(grammar) // 1000) << 20  # a level takes up to 8 KB; Windows allows under 256 MB
+    matcher = _on_own_stack(partial(llguidance.LLMatcher, tokens, grammar, log_level=0, limits=limits), stack)
+    if matcher.is_error():
+        raise RequestError(f"The {name} cannot be used: {_reason(matcher)}")
     return matcher
 
 
 def check(matcher: Any, name: str) -> None:
+    """A matcher that was built fails only when a mask takes too much work."""
     if matcher.is_error():
-        reason = matcher.get_error().partition("<state>")[0].strip()
-        raise RequestError(f"The {name} cannot be used: {reason}")
+        limits = ", ".join(f"{limit} {most:,}" for limit, most in _MASK_LIMITS.items())
+        raise RequestError(f"The {name} is past a limit on the work for a token ({limits}): {_reason(matcher)}")
 
 
-def embedded(schema: Mapping[str, Any], part: Any = None) -> dict[str, Any]:
-    """A schema, or a part of it, that means the same inside a larger schema or after Lark's `%json`."""
-    if part is not None:
-        schema = {key: schema[key] for key in ("$defs", "definitions") if key in schema} | {"allOf": [part]}
-    return {**schema, "$id": f"urn:uuid:{uuid.uuid4()}", "x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
+def embedded(schema: Any, part: Any = None) -> dict[str, Any]:
+    """A schema, or a subschema of it, that means the same anywhere in a larger schema, or after Lark's `%json`."""
+    with _refusing("schema"):
+        return _schema(schema, part) | {"$id": f"urn:uuid:{uuid.uuid4()}"}
 
 
-def compile_grammar(name: str, source: Any) -> str:
-    """The option's value in llguidance's grammar format."""
-    llguidance = import_llguidance()
-    if not isinstance(source, (str, Mapping) if name == "json_schema" else str):
+def compile_grammar(name: str, source: Any, tokenize: Callable[[str], list[int]] | None = None) -> str:
+    """The option's value in llguidance's grammar format. For a grammar, that is Lark."""
+    matchers = import_llguidance().LLMatcher
+    if name != "json_schema" and not isinstance(source, str):
         raise RequestError(f"{name} cannot be of type {type(source).__name__}.")
-    try:
+    with _refusing(name):
         if name == "json_schema":
-            schema = json.loads(source) if isinstance(source, str) else dict(source)
-            options = {"whitespace_pattern": _JSON_WHITESPACE}
-            return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False), overrides=options)
-        return llguidance.grammar_from("regex" if name == "regex" else "gbnf", source)  # "gbnf" also takes Lark
-    except Exception as error:  # the GBNF reader raises plain Exception
-        raise RequestError(f"The {name} cannot be used: {error}") from None
+            return matchers.grammar_from_json_schema(json.dumps(_schema(source), allow_nan=False))
+        TEXT.check(len(source))
+        ITEMS.check(
+            max(source.count("\\"), source.count("#"))
+        )  # before a regex of ours steps over escapes and comments
+        source.encode()  # no lone surrogates
+        if name == "regex":
+            measure_regex(source, Budget())
+            return matchers.grammar_from_regex(source)
+        source = source.removeprefix("\ufeff")
+        return checked_lark(to_lark(read_gbnf(source, Budget(), tokenize)) if is_gbnf(source) else source, Budget())
 
 
 def import_llguidance() -> Any:
@@ -51,3 +80,54 @@ def import_llguidance() -> Any:
     except ImportError:
         raise RequestError("Constrained output needs the constrain extra: pip install 'dotspec[constrain]'.") from None
     return llguidance
+
+
+def _schema(source: Any, part: Any = None) -> dict[str, Any]:
+    if isinstance(source, str):
+        TEXT.check(len(source))
+        source = json.loads(source)
+    source = unwrapped(source)
+    if not isinstance(source, Mapping):
+        raise RequestError(f"a schema is a JSON object or a pydantic class, not of type {type(source).__name__}.")
+    schema = prepared(source, Budget(), part)
+    schema["x-guidance"]["whitespace_pattern"] = _JSON_WHITESPACE
+    return schema
+
+
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:  # from the json module
+        raise RequestError(f"The {name} cannot be used: {NESTING.refusal()}") from None
+    except (TypeError, ValueError) as error:  # ours, or about a value that is not JSON
+        raise RequestError(f"The {name} cannot be used: {error}") from None
+
+
+def _reason(matcher: Any) -> str:
+    return matcher.get_error().partition("<non-verbose/>")[0].partition("<backtrace>")[0].strip()[:1000]
+
+
+def _on_own_stack(function: Callable[[], Any], size: int) -> Any:
+    """llguidance recurses once for each link of a chain, and the caller's stack may have any size."""
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()), name="dotspec-grammar", daemon=True)
+    with _stack_lock:  # the size is a setting of the whole process
+        usual = threading.stack_size()
+        try:
+            threading.stack_size(size)
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+    thread.join()
+    return results[0]
+
+
+def _renew_lock() -> None:
+    global _stack_lock
+    _stack_lock = threading.Lock()
+
+
+_stack_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
