@@ -12,6 +12,7 @@ from benchmarks.harness import (
     STORIES,
     Row,
     Setup,
+    begin,
     chat_prompt,
     long_prompt,
     median_speed,
@@ -22,8 +23,7 @@ from benchmarks.harness import (
 )
 from benchmarks.peers import ours
 from dotspec.bench import PROMPTS
-from dotspec.decoders import MtpSpeculativeDecoder
-from dotspec.decoders.base import Decoder
+from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.options import Options
 from dotspec.sampling.sampler import Sampler
 
@@ -56,9 +56,12 @@ def drafters(setup: Setup) -> Iterator[Row]:
 def useless_head(setup: Setup) -> Iterator[Row]:
     """A head that guesses nothing, default settings, in tokens a second"""
     with setup.load(f"{MODEL}-useless") as engine:
-        decoders, rates = {"plain": Decoder(engine.model), "MTP": MtpSpeculativeDecoder(engine.model)}, []
+        decoders, rates = (
+            {"plain": SpeculativeDecoder(engine.model, None), "MTP": MtpSpeculativeDecoder(engine.model)},
+            [],
+        )
         for prompt, _ in story_cases(engine):
-            rates.append(round_by_round({mode: [decoder.start(prompt)] for mode, decoder in decoders.items()}))
+            rates.append(round_by_round({mode: [begin(decoder, prompt)] for mode, decoder in decoders.items()}))
     for label, runs in (("its first reply", rates[:1]), ("five replies", rates)):
         plain, useless = (statistics.harmonic_mean([run[mode] for run in runs]) for mode in decoders)
         yield Row(label, {"plain": plain, "MTP": useless, "× plain": useless / plain})
@@ -144,11 +147,11 @@ def batching(setup: Setup) -> Iterator[Row]:
     """Sequences decoded together, fable-2B Q4_K_M, in tokens a second over all of them"""
     with setup.load(MODEL) as engine:
         stories = [chat_prompt(engine, story["question"]) for story in STORIES[:4]]
-        plain, mtp = Decoder(engine.model), MtpSpeculativeDecoder(engine.model)
+        plain, mtp = SpeculativeDecoder(engine.model, None), MtpSpeculativeDecoder(engine.model)
         for count in (2, 4, 8, 16):
             prompts = (stories * 4)[:count]
-            groups = {"one": [plain.start(prompts[0])], "plain": [plain.start(prompt) for prompt in prompts]}
-            one, together, auto = round_by_round(groups | {"MTP": [mtp.start(prompt) for prompt in prompts]}).values()
+            groups = {"one": [begin(plain, prompts[0])], "plain": [begin(plain, prompt) for prompt in prompts]}
+            one, together, auto = round_by_round(groups | {"MTP": [begin(mtp, prompt) for prompt in prompts]}).values()
             figures = {"plain": together, "× one plain": together / one, "MTP": auto, "× plain": auto / together}
             yield Row(f"{count} sequences", figures)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import dotspec
 from benchmarks import models
 from benchmarks.peers import Runner, Timing
-from dotspec.decoders.sequence import Sequence
+from dotspec.decoders.interfaces import Turn
 from dotspec.decoders.verify import run_round
 
 STORIES = json.loads((Path(__file__).parents[1] / "fable" / "expected.json").read_text(encoding="utf-8"))
@@ -64,17 +64,24 @@ def race(runners: Mapping[str, Runner], cases: list[tuple[list[int], int]]) -> d
     return take_turns(jobs, len(cases))
 
 
-def round_by_round(groups: Mapping[str, list[Sequence]]) -> dict[str, float]:
+def begin(decoder: Any, prompt: list[int], **options: Any) -> Turn:
+    sequence = decoder.start(prompt, **options)
+    return Turn(decoder, sequence, sequence.options.draft_tokens)
+
+
+def round_by_round(groups: Mapping[str, list[Turn]]) -> dict[str, float]:
     """Decode each group as a batch, and return its tokens a second.
 
     The group that is furthest behind takes the next round, so all are timed in the same moments. That resolves a few
     percent on a machine whose speed drifts by twenty from one second to the next.
     """
     tokens, seconds = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0.0)
-    while running := {name: live for name, group in groups.items() if (live := [s for s in group if not s.finished])}:
+    while running := {
+        name: live for name, group in groups.items() if (live := [t for t in group if not t.sequence.finished])
+    }:
         name = min(running, key=lambda name: tokens[name] / len(groups[name]))
         batch, started = running[name], perf_counter()
-        results = run_round(batch[0].decoder.model, batch, [sequence.options.draft_tokens for sequence in batch])
+        results = run_round(batch[0].decoder.model, batch)
         seconds[name] += perf_counter() - started
         tokens[name] += sum(len(result.tokens) for result in results)
     return {name: tokens[name] / seconds[name] for name in groups}

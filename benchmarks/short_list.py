@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import dotspec
+from dotspec.drafters.short_list import ShortList
 from dotspec.gguf_loader import GGUFFile
-from dotspec.nn.output import BAND, ShortList
+from dotspec.nn.output import BAND
 from dotspec.tokenizer import Tokenizer
 
 PIECE, PROMPT, PIECES = 400, 50, 12

@@ -11,8 +11,7 @@ the trunk's true states. A cache row needs just keys and values, so that *refres
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,38 +26,36 @@ from dotspec.nn.weights import Weights
 
 @dataclass
 class MtpState:
-    """One sequence's state in the head."""
+    """What a head remembers of one sequence."""
 
-    caches: list[State]  # one for each of the head's blocks
-    waiting: list[np.ndarray] = field(default_factory=list)  # trunk states that are in no cache yet, oldest first
-    chain: list[np.ndarray] = field(default_factory=list)  # this round's states: the trunk's last, then each y
-    can_rewind = False  # the trunk's earlier states are gone
+    caches: list[State]  # one for each of its blocks
 
-    def end_round(self) -> None:
-        self.chain = []
+    def forget_guesses(self) -> None:
         for cache in self.caches:
             cache.commit(0)
 
-    def copy(self, length: int) -> MtpState:
-        return MtpState([cache.copy(cache.length) for cache in self.caches], [row.copy() for row in self.waiting])
+    def copy(self) -> MtpState:
+        return replace(self, caches=[cache.copy(cache.length) for cache in self.caches])
 
     def arrays(self) -> list[np.ndarray]:
-        return [*self.waiting, *(array for cache in self.caches for array in cache.arrays())]
+        return [array for cache in self.caches for array in cache.arrays()]
 
 
 class Head(Protocol):
-    """What the MTP decoder needs. Every list has an entry for each sequence."""
+    """Each list has an entry for each sequence. `hidden` and `tokens` hold pairs: a state, and the token after it."""
 
     def create_state(self) -> MtpState: ...
 
     def output(self, depth: int) -> Output:
-        """What scores the rows that `step` returns for draft number `depth`, counted from 0."""
+        """What scores draft number `depth`, counted from 0."""
 
-    def refresh(self, states: list[MtpState], texts: list[list[int]]) -> None:
-        """Take in every waiting trunk state but the last, which the next draft starts from."""
+    def remember(self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
+        """Take in true pairs, for good."""
 
-    def step(self, depth: int, states: list[MtpState], targets: list[State], texts: list[list[int]]) -> np.ndarray:
-        """Pair the end of each chain with the last token of its text, drafts included, and extend the chain."""
+    def step(
+        self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]], targets: list[State]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Run the last of this round's pairs. Returns the rows to pair with the next guess, and those to score."""
 
 
 class NextNBlock:
@@ -78,29 +75,40 @@ class NextNBlock:
             self.norm = Norm.read(weights, "nextn.shared_head_norm")
         if weights.has("nextn.shared_head_head"):
             self.output = Output(trunk.backend, weights.matrix("nextn.shared_head_head", *shape))
-        self._passes = {
-            whole: Recorded(trunk.backend, functools.partial(self._record, whole)) for whole in (False, True)
-        }
+        self._remember = Recorded(trunk.backend, self._record_keys_and_values)
+        self._predict = Recorded(trunk.backend, self._record_block)
 
-    def _record(self, whole: bool, tape: Tape, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+    def remember(self, caches: list[State], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
+        """Append pairs to each cache, as tentative rows."""
+        self._run(self._remember, caches, hidden, tokens)
+
+    def predict(self, caches: list[State], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> np.ndarray:
+        """The same, and return each pair's y."""
+        return self._run(self._predict, caches, hidden, tokens)
+
+    def _run(
+        self, recorded: Recorded, caches: list[State], hidden: list[list[np.ndarray]], tokens: list[list[int]]
+    ) -> np.ndarray:
+        counts = [len(run) for run in tokens]
+        embedded = self.embedding.rows([token for run in tokens for token in run])
+        states = np.array([row for run in hidden for row in run])
+        return recorded(embedded, states, spans=advance_all(caches, counts, counts))
+
+    def _join(self, tape: Tape, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
         pairs = tape.empty(len(hidden), 2, hidden.shape[1])
         self.enorm(tape, embedded, out=pairs[:, 0])
         self.hnorm(tape, hidden, out=pairs[:, 1])
-        x = self.eh_proj(tape, pairs.reshape(len(pairs), -1))
-        if not whole:
-            self.block.mixer.remember(tape, self.block.mixer_norm(tape, x))  # type: ignore[attr-defined]
-            return x[:0]
+        return self.eh_proj(tape, pairs.reshape(len(pairs), -1))
+
+    def _record_block(self, tape: Tape, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+        x = self._join(tape, embedded, hidden)
         self.block(tape, x)
         return self.norm(tape, x)
 
-    def forward(
-        self, caches: list[State], tokens: list[list[int]], hidden: list[list[np.ndarray]], *, whole: bool, keep: bool
-    ) -> np.ndarray:
-        """Append pairs to each cache, for good if `keep`. Only a `whole` forward computes and returns y."""
-        counts = [len(run) for run in tokens]
-        spans = advance_all(caches, counts, [0] * len(counts) if keep else counts)
-        embedded = self.embedding.rows([token for run in tokens for token in run])
-        return self._passes[whole](embedded, np.array([row for run in hidden for row in run]), spans=spans)
+    def _record_keys_and_values(self, tape: Tape, embedded: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+        x = self._join(tape, embedded, hidden)
+        self.block.mixer.remember(tape, self.block.mixer_norm(tape, x))  # type: ignore[attr-defined]
+        return x[:0]
 
 
 class NextNHead:
@@ -115,25 +123,20 @@ class NextNHead:
     def output(self, depth: int) -> Output:
         return self.blocks[min(depth, len(self.blocks) - 1)].output
 
-    def refresh(self, states: list[MtpState], texts: list[list[int]]) -> None:
-        behind = [(state, text) for state, text in zip(states, texts, strict=True) if len(state.waiting) > 1]
-        if not behind:
-            return
-        hidden = [state.waiting[:-1] for state, _ in behind]
-        tokens = [text[state.caches[0].length + 1 :][: len(state.waiting) - 1] for state, text in behind]
+    def remember(self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
         for index, block in enumerate(self.blocks):
-            block.forward([state.caches[index] for state, _ in behind], tokens, hidden, whole=False, keep=True)
-        for state, _ in behind:
-            state.waiting = state.waiting[-1:]
+            caches = [state.caches[index] for state in states]
+            block.remember(caches, hidden, tokens)
+            for cache in caches:
+                cache.commit(cache.tentative)
 
-    def step(self, depth: int, states: list[MtpState], targets: list[State], texts: list[list[int]]) -> np.ndarray:
+    def step(
+        self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]], targets: list[State]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        depth = len(tokens[0]) - 1
         index = min(depth, len(self.blocks) - 1)
         block, caches = self.blocks[index], [state.caches[index] for state in states]
         if 0 < depth == index:  # this block's first turn: it has not seen the round's earlier pairs
-            earlier = [text[-depth - 1 : -1] for text in texts]
-            block.forward(caches, earlier, [state.chain[:-1] for state in states], whole=False, keep=False)
-        newest = [text[-1:] for text in texts]
-        y = block.forward(caches, newest, [state.chain[-1:] for state in states], whole=True, keep=False)
-        for state, row in zip(states, y, strict=True):
-            state.chain.append(row)
-        return y
+            block.remember(caches, [run[:-1] for run in hidden], [run[:-1] for run in tokens])
+        y = block.predict(caches, [run[-1:] for run in hidden], [run[-1:] for run in tokens])
+        return y, y

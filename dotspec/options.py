@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 from dotspec.errors import RequestError
 
 Depth = int | Literal["auto"]
-DRAFTERS = ("auto", "mtp", "model", "lookup")
+DRAFTERS = ("model", "mtp", "lookup")  # "auto" makes the first that is loaded its main one
 MAX_DEPTH = 255  # a verify pass is no longer than a chunk of a prompt
 
 
@@ -52,6 +52,9 @@ class Options:
     json_schema: Any = None
     regex: str | None = None
     grammar: str | None = None
+    prediction: str | None = None
+    catchup: str = "fused"
+    trace: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], vocab_size: int) -> Options:
@@ -71,10 +74,14 @@ class Options:
             values["logit_bias"] = _biases(values["logit_bias"], vocab_size)
         options = cls(**values)
         if not callable(getattr(options.drafter, "propose", None)):
-            _choice("drafter", options.drafter, DRAFTERS, ", or an object with propose(tokens, k)")
+            _choice("drafter", options.drafter, ("auto", *DRAFTERS), ", or an object with propose(tokens, k)")
         _choice("draft_vocab", options.draft_vocab, ("auto", "full"))
-        if not isinstance(options.ignore_eos, bool):
-            raise _refusal("ignore_eos", options.ignore_eos, "True or False")
+        _choice("catchup", options.catchup, ("fused", "separate"))
+        for name in ("ignore_eos", "trace"):
+            if not isinstance(getattr(options, name), bool):
+                raise _refusal(name, getattr(options, name), "True or False")
+        if not isinstance(options.prediction, str | None):
+            raise _refusal("prediction", options.prediction, "text")
         return options
 
     @property

@@ -1,8 +1,7 @@
-"""Speculative decoding: who drafts, and the one routine that verifies. Start with verify.py."""
+"""Speculative decoding: the round, and the two kinds of decoder that take part in it. Start with verify.py."""
 
-from dotspec.decoders.draft_model import SpeculativeDecoder
 from dotspec.decoders.interfaces import IMtpSpeculativeDecoder, ISpeculativeDecoder, SpeculativeResult
-from dotspec.decoders.mtp import MtpSpeculativeDecoder
+from dotspec.decoders.speculative import MtpSpeculativeDecoder, SpeculativeDecoder
 
 __all__ = [
     "IMtpSpeculativeDecoder",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
@@ -12,11 +11,7 @@ from typing import Any
 import numpy as np
 
 from dotspec.chat import KEYWORDS, ChatPrompt, ChatTemplate, ReplyForm
-from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
-from dotspec.decoders.base import Decoder
-from dotspec.decoders.custom import CustomDecoder
-from dotspec.decoders.lookup import LookupDecoder
-from dotspec.decoders.sequence import Sequence
+from dotspec.decoders.choice import Decoders
 from dotspec.engine.loading import Plan, Progress, Source, plan
 from dotspec.engine.machine import default_threads
 from dotspec.engine.prefix_cache import PrefixCache
@@ -30,13 +25,12 @@ from dotspec.results import Chunk, Completion
 Prompt = str | list[int]
 Messages = list[dict[str, Any]]
 
-WORTH_COLLECTING = 32 << 20  # bytes of weights for which `close` spends a garbage collection
-
 
 def load(
     model: Source,
     *,
     draft: Source | None = None,
+    head: Source | None = None,
     mtp: bool | str = "auto",
     threads: int | None = None,
     context: int | None = None,
@@ -45,7 +39,7 @@ def load(
     progress: Progress | None = None,
     cache_bytes: int | None = None,
 ) -> Engine:
-    """Open a GGUF file, "hf:OWNER/REPO:QUANT" or "fable". `draft` is a draft model or a head in its own file."""
+    """Open a GGUF file, "hf:OWNER/REPO:QUANT" or "fable". `draft` is a draft model, and `head` lends an MTP head."""
     if backend not in ("numba", "numpy"):
         raise RequestError(f'backend must be "numba" or "numpy", not {backend!r}.')
     threads = default_threads() if threads is None else whole_number("threads", threads, 1, 1024)
@@ -53,7 +47,7 @@ def load(
     cache_bytes = cache_bytes if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 0)
     if not isinstance(chat_template, str | None) or not (progress is None or callable(progress)):
         raise RequestError("chat_template must be Jinja source, and progress a function of (done, total).")
-    planned = plan(model, draft, mtp, Backend(threads, compiled=backend == "numba"))
+    planned = plan(model, draft, mtp, Backend(threads, compiled=backend == "numba"), head)
     planned.model.context = context or planned.model.context
     planned.load(progress)
     return Engine(planned, chat_template, default_cache_bytes(planned) if cache_bytes is None else cache_bytes)
@@ -74,11 +68,7 @@ class Engine:
         self.draft_model = planned.draft_model
         self._template = ChatTemplate(model.weights.file.metadata, self.tokenizer, chat_template)
         self._open: Scheduler | None = Scheduler(model, PrefixCache(cache_bytes))
-        self._decoders: dict[str, Decoder] = {"plain": Decoder(model), "lookup": LookupDecoder(model)}
-        if model.supports_mtp:
-            self._decoders["mtp"] = MtpSpeculativeDecoder(model)
-        if self.draft_model:
-            self._decoders["model"] = SpeculativeDecoder(model, self.draft_model)
+        self._decoders: Decoders | None = Decoders(model, self.draft_model)
 
     @property
     def model(self) -> Model:
@@ -92,7 +82,10 @@ class Engine:
         """Continue several prompts, which share each pass over the weights."""
         if not isinstance(prompts, list | tuple):
             raise RequestError(f"generate_batch takes a list of prompts, not {type(prompts).__name__}.")
-        return self._complete([self._job(self._raw(prompt), options) for prompt in prompts])
+        jobs = [self._job(self._raw(prompt), options) for prompt in prompts]
+        if hasattr(options.get("drafter"), "observe"):  # it is told of one text at a time
+            return [self._complete([job])[0] for job in jobs]
+        return self._complete(jobs)
 
     def chat(
         self, messages: Messages, *, thinking: bool | None = None, tools: Any = None, **options: Any
@@ -138,10 +131,7 @@ class Engine:
         if scheduler:
             scheduler.close()
             scheduler.model.backend.close()
-            large = scheduler.model.weights.file.size >= WORTH_COLLECTING
-            self._decoders, self.draft_model, scheduler = {}, None, None
-            if large:  # a model and its tapes refer to each other, so dropping them frees nothing
-                gc.collect()
+            self._decoders = self.draft_model = None
 
     def __enter__(self) -> Engine:
         return self
@@ -172,30 +162,10 @@ class Engine:
         return self._job(self._render(given, options) if is_chat else self._raw(given), options, streaming=True)
 
     def _job(self, prompt: ChatPrompt, given: dict[str, Any], streaming: bool = False) -> Job:
-        options = Options.parse(given, self.model.vocab_size)
-        decoder, reason = self._choose(options)
-        sequence = Sequence(decoder, prompt.tokens, options, prompt.form)
-        sequence.stats.reason = reason
-        return Job(sequence, prompt.marks, streaming)
-
-    def _choose(self, options: Options) -> tuple[Decoder, str]:
-        """The decoder for a request, and why."""
-        name, decoders, model = options.drafter, self._decoders, self.model  # the last raises if `close` came between
-        if name == "mtp":
-            model.require_head()
-        if name == "model" and name not in decoders:
-            raise RequestError('drafter="model" needs a draft model. Load one with draft= (--draft).')
-        if options.draft_tokens == 0:
-            return decoders["plain"], "draft_tokens is 0"
-        if not isinstance(name, str):
-            return CustomDecoder(model, name), "the caller gave a drafter"
-        if name != "auto":
-            return decoders[name], f"the {name} drafter was asked for"
-        if "model" in decoders:
-            return decoders["model"], "a draft model is loaded"
-        if "mtp" in decoders:
-            return decoders["mtp"], "the model has an MTP head"
-        return decoders["lookup"], f"MTP is off: {model.no_head_reason}; and no draft model is loaded"
+        if (decoders := self._decoders) is None:
+            raise DotspecError("The engine is closed.")
+        turn = decoders.begin(prompt.tokens, Options.parse(given, decoders.model.vocab_size), prompt.form)
+        return Job(turn, prompt.marks, streaming)
 
     # Waiting for it.
 

@@ -11,6 +11,7 @@ from collections.abc import Sized
 from typing import Any
 
 from dotspec import hub
+from dotspec.decoders.choice import available_drafters
 from dotspec.engine.engine import default_cache_bytes
 from dotspec.engine.loading import Plan, Source, plan
 from dotspec.engine.machine import free_memory
@@ -90,7 +91,7 @@ def _describe(file: GGUFFile) -> dict[str, Any]:
 def _speculation(planned: Plan) -> dict[str, Any]:
     """The drafters, in the order that `drafter="auto"` prefers them."""
     model = planned.model
-    drafters = [*["model"] * bool(planned.draft_model), *["mtp"] * model.supports_mtp, "lookup"]
+    drafters = available_drafters(model, planned.draft_model)
     return {"drafters": drafters, "default": drafters[0], "no_mtp_reason": model.no_head_reason}
 
 

@@ -55,33 +55,44 @@ def is_head_file(file: GGUFFile) -> bool:
     return file.architecture in ASSISTANTS or file.is_side_file
 
 
-def plan(source: Source, draft: Source | None, mtp: bool | str, backend: Backend) -> Plan:
+def plan(source: Source, draft: Source | None, mtp: bool | str, backend: Backend, head: Source | None = None) -> Plan:
     if not (isinstance(mtp, bool) or mtp == "auto"):
         raise RequestError(f'mtp must be True, False or "auto", not {mtp!r}.')
     model = _wire(_open(source), backend)
     result = Plan(model, None, [model.weights])
-    own = model.weights.file
-    if draft is None and mtp and not own.head_blocks:
+    own, head_file = model.weights.file, None if head is None else _open(head)
+    if draft is None and head is None and mtp and not own.head_blocks:
         draft = hub.companion(source)
-    head = model.weights if own.head_blocks else None
-    if draft is not None:
-        file = _open(draft)
-        if is_head_file(file):
-            head = Weights(file)
-            if "tokenizer.ggml.tokens" in file.metadata:
-                model.tokenizer.check_drafter(type(model.tokenizer)(file.metadata))
-            result.weights += [head] if mtp else []
-        else:
-            result.draft_model = _wire(file, backend)
-            model.tokenizer.check_drafter(result.draft_model.tokenizer)
-            result.weights.append(result.draft_model.weights)
+    if draft is not None and not is_head_file(file := _open(draft)):
+        result.draft_model = _wire(file, backend)
+        model.tokenizer.check_drafter(result.draft_model.tokenizer)
+        result.weights.append(result.draft_model.weights)
+    elif draft is not None:
+        if head_file:
+            raise RequestError(f"{file.path} is a head, and so is {head_file.path}. Give only one.")
+        head_file = file
+    if head_file:
+        _check_head_file(model, head_file)
     if not mtp:
         model.no_head_reason = "the model was loaded with mtp=False"
-    elif head:
-        _attach_head(model, head)
+    elif head_file:
+        result.weights.append(Weights(head_file))
+        _attach_head(model, result.weights[-1])
+    elif own.head_blocks:
+        _attach_head(model, model.weights)
     if mtp is True:
         model.require_head()
     return result
+
+
+def _check_head_file(model: Model, file: GGUFFile) -> None:
+    if not is_head_file(file) and not file.head_blocks:
+        raise ModelError(f"{file.path} has no head to lend: {file.no_head_reason}. To draft with it, give it as draft.")
+    if "tokenizer.ggml.tokens" in file.metadata:
+        try:
+            model.tokenizer.check_drafter(type(model.tokenizer)(file.metadata))
+        except ModelError as error:
+            raise ModelError(f"The head in {file.path} does not fit {model.weights.file.path}. {error}") from None
 
 
 def _open(source: Source) -> GGUFFile:
@@ -94,7 +105,7 @@ def _wire(file: GGUFFile, backend: Backend) -> Model:
     if is_head_file(file):
         raise ModelError(
             f"{file.path} is a drafter, an MTP head without its trunk. "
-            "Load the model that it was published with, and give this file as draft (--draft)."
+            "Load the model that it was published with, and give this file as head (--head) or draft (--draft)."
         )
     if file.architecture not in FAMILIES:
         raise ModelError(f"{file.path} has the architecture {file.architecture!r}. dotspec runs {', '.join(FAMILIES)}.")

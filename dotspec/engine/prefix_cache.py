@@ -8,11 +8,11 @@ passes, so a reply from a snapshot is the reply from a cold start.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from dotspec.decoders.sequence import Sequence
+from dotspec.drafters.base import Saved
 from dotspec.kv_cache import State
 
 MOST_SNAPSHOTS = 64  # every new prompt is compared with each
@@ -24,10 +24,10 @@ class Snapshot:
     state: State
     last_hidden: np.ndarray
     mode: str
-    drafter_state: Any  # None for a drafter that has none
+    drafter_state: Saved | None  # None for a drafter whose state is not saved
 
     def serves(self, sequence: Sequence) -> bool:
-        return sequence.drafter_state is None or sequence.decoder.mode == self.mode
+        return _saved_state(sequence) is None or sequence.stats.mode == self.mode
 
     def arrays(self) -> list[np.ndarray]:
         return [self.tokens, *self.state.arrays(), *(self.drafter_state.arrays() if self.drafter_state else [])]
@@ -40,16 +40,14 @@ class PrefixCache:
 
     def restore(self, sequence: Sequence) -> int:
         """Give a new sequence the longest usable snapshot. Returns how much of its prompt any earlier text shares."""
-        if sequence.decoder.needs_every_row:
+        if sequence.drafter and sequence.drafter.needs_every_row:
             return 0
         prompt, best, length, most_shared = np.array(sequence.tokens), None, 0, 0
         for snapshot in self.snapshots:
             shared = usable = _common_length(snapshot.tokens, prompt)
             if shared < len(snapshot.tokens):
-                states = (
-                    [snapshot.state] if sequence.drafter_state is None else [snapshot.state, snapshot.drafter_state]
-                )
-                rewinds = snapshot.serves(sequence) and all(state.can_rewind for state in states)
+                states = [snapshot.state, _saved_state(sequence) and snapshot.drafter_state]
+                rewinds = snapshot.serves(sequence) and all(state.can_rewind for state in states if state)
                 usable = min(shared, len(prompt) - 1) if rewinds else 0  # one row must give the first logits
             if usable > length and snapshot.serves(sequence):
                 best, length = snapshot, usable
@@ -57,8 +55,8 @@ class PrefixCache:
         if best:
             self._touch(best)
             sequence.state, sequence.last_hidden = best.state.copy(length), best.last_hidden
-            if sequence.drafter_state is not None:
-                sequence.drafter_state = best.drafter_state.copy(length)
+            if sequence.drafter and _saved_state(sequence) and best.drafter_state:
+                sequence.drafters[sequence.drafter] = best.drafter_state.copy(length)
             sequence.stats.cached_tokens = length
         return most_shared
 
@@ -71,10 +69,11 @@ class PrefixCache:
         for snapshot in self.snapshots:
             if snapshot.serves(sequence) and np.array_equal(snapshot.tokens, tokens):
                 return self._touch(snapshot)
-        sequence.decoder.refresh([sequence])
-        drafter_state = sequence.drafter_state and sequence.drafter_state.copy(length)
+        saved = _saved_state(sequence)
+        assert not (saved and sequence.untold), "the drafter must have caught up"
+        drafter_state = saved.copy(length) if saved else None
         state, hidden = sequence.state.copy(length), sequence.last_hidden.copy()
-        snapshot = Snapshot(tokens, state, hidden, sequence.decoder.mode, drafter_state)
+        snapshot = Snapshot(tokens, state, hidden, sequence.stats.mode, drafter_state)
         if _size(snapshot.arrays()) <= self.budget:  # else it would push out all the others, and then itself
             self.snapshots.append(snapshot)
         while len(self.snapshots) > MOST_SNAPSHOTS or self.size > self.budget:
@@ -87,6 +86,10 @@ class PrefixCache:
     def _touch(self, snapshot: Snapshot) -> None:
         self.snapshots.remove(snapshot)
         self.snapshots.append(snapshot)
+
+
+def _saved_state(sequence: Sequence) -> Saved | None:
+    return sequence.drafters[sequence.drafter] if sequence.drafter and sequence.drafter.saved else None
 
 
 def _size(arrays: list[np.ndarray]) -> int:

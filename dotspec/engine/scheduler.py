@@ -10,8 +10,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from dotspec.decoders.sequence import Sequence
-from dotspec.decoders.verify import first_tokens, read_prompts, run_round
+from dotspec.decoders.interfaces import Turn
+from dotspec.decoders.prompts import first_tokens, read_prompts
+from dotspec.decoders.verify import run_round
 from dotspec.engine.prefix_cache import PrefixCache
 from dotspec.errors import DotspecError
 from dotspec.models import CHUNK, Model
@@ -28,9 +29,9 @@ _this_thread = threading.local()  # on a scheduler's thread, `model` is the one 
 class Job:
     """A request as the scheduler sees it. `notify` is called, on the scheduler's thread, when there is news."""
 
-    def __init__(self, sequence: Sequence, marks: tuple[int, ...], streaming: bool) -> None:
-        self.sequence, self.streaming = sequence, streaming
-        self.prompt_length = len(sequence.tokens)
+    def __init__(self, turn: Turn, marks: tuple[int, ...], streaming: bool) -> None:
+        self.turn, self.sequence, self.streaming = turn, turn.sequence, streaming
+        self.prompt_length = len(self.sequence.tokens)
         # Where to take snapshots: the template's marks, the prompt's end, and now and then on the way.
         self.marks = {*marks, self.prompt_length, *range(SNAPSHOT_EVERY, self.prompt_length, SNAPSHOT_EVERY)}
         self.chunks: deque[Chunk] = deque()
@@ -51,6 +52,7 @@ class Job:
         if self.streaming and not sequence.error:
             logprobs = sequence.logprobs and sequence.logprobs[self.sent - self.prompt_length :]
             chunk = Chunk(*sequence.reply.take(), sequence.tokens[self.sent :], accepted, logprobs)
+            chunk.round = sequence.rounds[-1] if sequence.rounds else None
             if sequence.finished:
                 chunk.finish_reason, chunk.stats = sequence.finish_reason, sequence.stats
                 chunk.tool_calls = sequence.reply.tool_calls
@@ -123,8 +125,7 @@ class Scheduler:
         replying = [job for job in jobs if not job.reading]
         self._read([job for job in jobs if job.reading], SHARED_CHUNK if replying else CHUNK)
         if replying:
-            sequences = [job.sequence for job in replying]
-            results = run_round(self.model, sequences, [sequence.options.draft_tokens for sequence in sequences])
+            results = run_round(self.model, [job.turn for job in replying])
             for job, result in zip(replying, results, strict=True):
                 self._report(job, result.accepted)
 
@@ -141,7 +142,7 @@ class Scheduler:
                 counts[job] = min(rows, min(mark for mark in job.marks if mark > position) - position)
                 rows -= counts[job]
         if counts:
-            read_prompts(self.model, [job.sequence for job in counts], list(counts.values()))
+            read_prompts(self.model, [job.turn for job in counts], list(counts.values()))
         for job in counts:
             if job.sequence.state.length in job.marks and not job.sequence.error:
                 self.cache.save(job.sequence)

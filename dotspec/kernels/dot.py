@@ -37,8 +37,8 @@ _X86 = {
 _BYTE_PAIRS, _SHORT_PAIRS, _SHUFFLE = _X86.get(ISA.register, ("", "", ""))
 _HAS_VNNI = ISA.name.endswith("vnni")
 # Without VNNI, x86 adds two neighbouring products in an int16, which 255 * (127 + 127) would overflow. So there a block
-# of activations is scaled until the sum of each such pair fits in an int8 too. That costs a fraction of a bit, and saves
-# moving each weight's sign onto its activation.
+# of activations is scaled until the sum of each such pair fits in an int8 too. That costs a fraction of a bit, and
+# saves moving each weight's sign onto its activation.
 SUMS_PAIRS = bool(_BYTE_PAIRS) and not _HAS_VNNI
 
 Pairs = list[tuple[Value, Value]]  # registers of weight bytes, each with its activation bytes

@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -146,7 +146,9 @@ class Recorded:
     KEEP = 128  # tapes; recording a 2B model's pass again takes some 20 ms
 
     def __init__(self, backend: Backend, function: Callable[..., np.ndarray]) -> None:
-        self.backend, self.function = backend, function
+        self.backend = backend
+        # A method's owner keeps this object. A strong reference back would keep its weights until a garbage collection.
+        self._function: Any = weakref.WeakMethod(function) if isinstance(function, MethodType) else lambda: function
         self._tapes: dict[Any, tuple[Tape, list[np.ndarray], np.ndarray]] = {}
 
     def __call__(self, *arrays: np.ndarray, spans: Sequence[Span] = ()) -> np.ndarray:
@@ -167,6 +169,6 @@ class Recorded:
     def _record(self, arrays: Sequence[np.ndarray], sequences: int) -> tuple[Tape, list[np.ndarray], np.ndarray]:
         tape = Tape(self.backend, sequences)
         inputs = [tape.empty(*array.shape) for array in arrays]
-        output = self.function(tape, *inputs)
+        output = self._function()(tape, *inputs)
         tape.shared.clear()
         return tape, list(map(_unleased, inputs)), _unleased(output)

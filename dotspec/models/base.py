@@ -127,4 +127,6 @@ class Model:
             raise RequestError("This model's head has no cache to append to. Drive it with MtpSpeculativeDecoder.")
         if not ids or np.shape(hidden) != (len(ids), self.dim) or state.caches[0].layout is not head.blocks[0].layout:
             raise RequestError(f"Expected this head's state, and a hidden row of width {self.dim} for each token.")
-        return head.output(0)(head.blocks[0].forward(state.caches[:1], [ids], [list(hidden)], whole=True, keep=True))
+        y = head.blocks[0].predict(state.caches[:1], [list(hidden)], [ids])
+        state.caches[0].commit(len(ids))
+        return head.output(0)(y)

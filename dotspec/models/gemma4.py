@@ -6,6 +6,7 @@ kind. The assistant is four such layers in a file of its own: it reads the targe
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ from dotspec.models.base import Model
 from dotspec.mtp_head import Head, MtpState
 from dotspec.nn.experts import Experts, top_softmax
 from dotspec.nn.layers import Attention, FeedForward, Linear, Norm, Rope, head_width, layer_value, split_heads
-from dotspec.nn.output import Output, Scores, ShortList, Subset
+from dotspec.nn.output import Output, Scores, Subset
 from dotspec.nn.weights import Weights
 
 ASSISTANTS = ("gemma4-assistant", "gemma4_assistant")  # upstream's dialect, and a fork's
@@ -70,21 +71,22 @@ class GemmaAttention(Attention):
             super().write(tape, kv[0], self.v_norm(tape, kv[-1]))
 
 
+def _route(scales: np.ndarray | None, logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    chosen, shares = top_softmax(logits, count)
+    return chosen, shares if scales is None else shares * scales[chosen]
+
+
 class GemmaExperts:
     """Experts beside the dense feed-forward network. Each branch has its own norms."""
 
     def __init__(self, weights: Weights) -> None:
-        self.experts = Experts(weights, self.route, Op.GELU)
+        scales = weights.optional("ffn_down_exps.scale", weights.file.integer("expert_count"))
+        self.experts = Experts(weights, functools.partial(_route, scales), Op.GELU)
         self.router_norm = Norm(weights.floats("ffn_gate_inp.scale", weights.dim) * weights.dim**-0.5, weights.eps)
         self.router = Linear(weights, "ffn_gate_inp", self.experts.count)
-        self.scales = weights.optional("ffn_down_exps.scale", self.experts.count)
         self.pre_norm, self.post_norm = Norm.read(weights, "pre_ffw_norm_2"), Norm.read(weights, "post_ffw_norm_2")
         self.dense_norm = Norm.read(weights, "post_ffw_norm_1")
         self.zeros = np.zeros(weights.dim, np.float32)
-
-    def route(self, logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        chosen, shares = top_softmax(logits, count)
-        return chosen, shares if self.scales is None else shares * self.scales[chosen]
 
     def __call__(self, tape: Tape, x: np.ndarray, dense: np.ndarray) -> np.ndarray:
         logits, total = self.router(tape, self.router_norm(tape, x)), copy(tape, self.zeros, tape.empty(*x.shape))
@@ -167,7 +169,7 @@ class Assistant:
     """Every draft is a query at the same position, just past the target's cache."""
 
     def __init__(self, weights: Weights, target: Gemma4) -> None:
-        file, self.target = weights.file, target
+        file, self.embedding, self.dim = weights.file, target.embedding, target.dim
         width = file.integer("n_embd_backbone" if file.has_key("n_embd_backbone") else "embedding_length_out")
         weights.require(width == target.dim, f"it drafts for a hidden width of {width}, and the model has {target.dim}")
         prefix = "mtp" if weights.has("mtp.pre_projection") else "nextn"
@@ -192,9 +194,9 @@ class Assistant:
         x = self.pre(tape, pairs)
         for block in self.blocks:
             block(tape, x)
-        both = tape.empty(len(x), self.target.dim + x.shape[1])
-        y = self.norm(tape, x, out=both[:, self.target.dim :])
-        copy(tape, self.post(tape, y), both[:, : self.target.dim])
+        both = tape.empty(len(x), self.dim + x.shape[1])
+        y = self.norm(tape, x, out=both[:, self.dim :])
+        copy(tape, self.post(tape, y), both[:, : self.dim])
         return both
 
     def create_state(self) -> MtpState:
@@ -203,17 +205,16 @@ class Assistant:
     def output(self, depth: int) -> Output:
         return self._output
 
-    def refresh(self, states: list[MtpState], texts: list[list[int]]) -> None:
-        for state in states:
-            state.waiting = state.waiting[-1:]
+    def remember(self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
+        """The target's cache has it all."""
 
-    def step(self, depth: int, states: list[MtpState], targets: list[State], texts: list[list[int]]) -> np.ndarray:
-        embedded = self.target.embedding.rows([text[-1] for text in texts]) * math.sqrt(self.target.dim)
-        pairs = np.concatenate([embedded, [state.chain[-1] for state in states]], axis=1)
+    def step(
+        self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]], targets: list[State]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        embedded = self.embedding.rows([run[-1] for run in tokens]) * math.sqrt(self.dim)
+        pairs = np.concatenate([embedded, [run[-1] for run in hidden]], axis=1)
         both = self._pass(pairs, spans=[target.peek(row) for row, target in enumerate(targets)])
-        for state, row in zip(states, both, strict=True):
-            state.chain.append(row[: self.target.dim])
-        return both[:, self.target.dim :]
+        return both[:, : self.dim], both[:, self.dim :]
 
 
 class CentroidOutput(Output):
@@ -229,13 +230,8 @@ class CentroidOutput(Output):
         self.top = min(count, weights.file.integer("centroid_top_k", 32))
         self.subset = Subset(whole, self.top * self.clusters.shape[1])
 
-    def draft_scores(self, hidden: np.ndarray, lists: Sequence[ShortList | None]) -> list[Scores]:
-        return [
-            self._best(y[None]) if short else (None, self(y[None])[0]) for y, short in zip(hidden, lists, strict=True)
-        ]
-
-    def _best(self, y: np.ndarray) -> Scores:
-        ids = np.sort(self.clusters[np.argpartition(self.centroids(y)[0], -self.top)[-self.top :]], axis=None)
+    def own_short_scores(self, hidden: np.ndarray) -> Scores:
+        ids = np.sort(self.clusters[np.argpartition(self.centroids(hidden)[0], -self.top)[-self.top :]], axis=None)
         with self.backend.lock:
             self.subset.put(0, ids)
-            return ids, self.subset.scores(y, len(ids))
+            return ids, self.subset.scores(hidden, len(ids))[0]

@@ -3,12 +3,13 @@
 A random head is nearly always wrong and a model drafting for itself is always right, so neither would test much.
 """
 
-import functools
 import zlib
 
 import numpy as np
 
 from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
+from dotspec.decoders.interfaces import Turn
+from dotspec.decoders.verify import catch_up
 from dotspec.kernels.attention import PAGE, page_views
 from dotspec.models import Feed
 
@@ -34,18 +35,23 @@ class Scripted:
         return [self.at(len(tokens) + i) for i in range(k)]
 
 
-class _Steered:
-    """The real drafter takes every step and keeps its state, but `script` overrules each of its picks."""
+def steer(drafter, script):
+    """The real drafter takes every step and keeps its state, but `script()` overrules each of its picks."""
+    guess = drafter.guess
 
+    def overruled(states, cursors):
+        guess(states, cursors)
+        return [cursor.offer(script().at(len(cursor.text)), confidence=0.7) for cursor in cursors]
+
+    drafter.guess = overruled
+
+
+class _Steered:
     script: Scripted
 
-    def propose(self, drafts):
-        for draft in drafts:
-            draft.guess = functools.partial(self.overrule, draft)
-        super().propose(drafts)
-
-    def overrule(self, draft, ids, logits):
-        draft.offer(self.script.at(len(draft.text)), confidence=0.7)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        steer(self.drafter, lambda: self.script)
 
 
 class SteeredHead(_Steered, MtpSpeculativeDecoder):
@@ -54,6 +60,10 @@ class SteeredHead(_Steered, MtpSpeculativeDecoder):
 
 class SteeredModel(_Steered, SpeculativeDecoder):
     pass
+
+
+def plain_decoder(model):
+    return SpeculativeDecoder(model, None)
 
 
 def finish(decoder, prompt, **options):
@@ -72,6 +82,7 @@ def assert_counters_add_up(reply, passes_per_round=1):
     stats = reply.stats
     rounds = list(zip(stats.accepted_per_round, stats.drafted_per_round, strict=True))
     assert (stats.accepted, stats.drafted) == (sum(a for a, _ in rounds), sum(d for _, d in rounds))
+    assert sum(stats.accepted_by_source.values()) == stats.accepted
     assert all(0 <= accepted <= drafted for accepted, drafted in rounds)
     assert passes_per_round * (len(rounds) - 1) < stats.passes <= passes_per_round * len(rounds)
     # The prompt gives one token, and so does each pass, unless an accepted draft ended the reply first.
@@ -102,12 +113,16 @@ def fingerprint(model, state):
     }
 
 
-def drafter_fingerprint(sequence):
-    decoder, own = sequence.decoder, sequence.drafter_state
-    decoder.refresh([sequence])
-    if decoder.mode == "model":
-        return fingerprint(decoder.draft_model, own.state)
-    caches = [(cache.length, cache.tentative, cached_rows(cache)) for cache in own.caches]
+def drafter_fingerprint(decoder, sequence):
+    """The drafter's state, once it has taken in all that the trunk kept."""
+    catch_up([Turn(decoder, sequence, 0)])
+    drafter, kept = sequence.drafter, sequence.tokens[: sequence.state.length]
+    own = sequence.drafters[drafter]
+    if drafter.source == "model":
+        drafter.read(own, kept)
+        return fingerprint(drafter.model, own.cache)
+    drafter.refresh([own], [kept])
+    caches = [(cache.length, cache.tentative, cached_rows(cache)) for cache in own.memory.caches]
     return {"caches": caches, "carried": np.array(own.waiting).tobytes()}
 
 

@@ -1,5 +1,7 @@
 """One round at a time: what it leaves behind, what it costs, and where it has to stop."""
 
+import inspect
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from dotspec import ModelError, RequestError
 from dotspec.decoders import IMtpSpeculativeDecoder, ISpeculativeDecoder, MtpSpeculativeDecoder, SpeculativeDecoder
-from dotspec.decoders.base import Decoder
+from dotspec.decoders.verify import accept, commit, verify
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import State
 from tests.decoders.steering import (
@@ -15,10 +17,12 @@ from tests.decoders.steering import (
     Scripted,
     SteeredHead,
     SteeredModel,
+    assert_counters_add_up,
     drafter_fingerprint,
     fingerprint,
     finish,
     outcome,
+    plain_decoder,
     state_bytes,
 )
 from tests.decoders.zoo import WITH_HEADS, some_tokens
@@ -45,7 +49,7 @@ def check_rollback(zoo, name, drafter, prompt, plan):
         result = decoder.draft_and_verify(sequence, depth)
         assert (result.drafted, result.accepted, result.tokens) == (depth, right, text[known : known + right + 1])
     innocent = decoder.start(sequence.tokens[:-1])
-    assert drafter_fingerprint(sequence) == drafter_fingerprint(innocent)
+    assert drafter_fingerprint(decoder, sequence) == drafter_fingerprint(decoder, innocent)
     assert fingerprint(engine.model, sequence.state) == fingerprint(engine.model, innocent.state)
 
 
@@ -70,7 +74,7 @@ def test_a_drafter_catches_up_after_a_long_rest(zoo, name, drafter):
     for depth in (3, *[0] * 270, 3):
         decoder.draft_and_verify(sequence, depth)
     innocent = decoder.start(sequence.tokens[:-1])
-    assert drafter_fingerprint(sequence) == drafter_fingerprint(innocent)
+    assert drafter_fingerprint(decoder, sequence) == drafter_fingerprint(decoder, innocent)
     assert fingerprint(engine.model, sequence.state) == fingerprint(engine.model, innocent.state)
 
 
@@ -99,14 +103,19 @@ def test_a_rejection_costs_no_second_pass_and_a_commit_no_work(zoo, monkeypatch,
 
 
 @pytest.mark.parametrize("name", WITH_HEADS)
-def test_capturing_states_for_the_head_changes_no_logit(zoo, name):
-    engine, prompt = zoo.engine(name), some_tokens(20)
+def test_feeding_the_head_changes_no_logit_and_no_state_of_the_trunk(zoo, name):
+    """A head that wrote to the states that it is given, or to the trunk's cache, would fail here."""
+    engine, prompt, options = zoo.engine(name), some_tokens(40), {"logprobs": 3, "ignore_eos": True}
+    decoder = MtpSpeculativeDecoder(engine.model)
     with zoo.load(name, mtp=False) as headless:
-        expected = headless.logits(prompt)
-    sequence = MtpSpeculativeDecoder(engine.model).start(prompt)
-    assert engine.model.logits(sequence.last_hidden).tobytes() == expected[-1:].tobytes()
-    assert engine.logits(prompt).tobytes() == expected.tobytes()
-    assert state_bytes(sequence.state) == state_bytes(Decoder(engine.model).start(prompt).state)
+        plain = plain_decoder(headless.model)
+        fed, alone = decoder.start(prompt, **options), plain.start(prompt, **options)
+        for _ in range(3):
+            assert len(decoder.draft([fed], [3])[0]) == 3
+            assert fed.drafters[fed.drafter].waiting[-1].tobytes() == headless.hidden(fed.tokens[:-1])[-1].tobytes()
+            assert state_bytes(fed.state) == state_bytes(alone.state)
+            decoder.draft_and_verify(fed, 0), plain.draft_and_verify(alone)
+        assert fed.logprobs == alone.logprobs
 
 
 @pytest.mark.parametrize(("name", "drafter"), PAIRS)
@@ -134,8 +143,98 @@ def test_the_head_advances_only_the_cache_that_it_is_given(zoo):
 def test_the_decoders_have_their_interfaces(zoo):
     model = zoo.engine("hybrid").model
     head, second = MtpSpeculativeDecoder(model), SpeculativeDecoder(model, zoo.engine("llama").model)
-    assert isinstance(head, IMtpSpeculativeDecoder) and not isinstance(head, ISpeculativeDecoder)
-    assert isinstance(second, ISpeculativeDecoder) and not isinstance(second, IMtpSpeculativeDecoder)
+    for decoder, own, other in (
+        (head, IMtpSpeculativeDecoder, ISpeculativeDecoder),
+        (second, ISpeculativeDecoder, IMtpSpeculativeDecoder),
+    ):
+        assert isinstance(decoder, own) and not isinstance(decoder, other)
+        for name in ("start", "draft_and_verify", "propose", "catch_up"):  # isinstance sees only the names
+            assert inspect.signature(getattr(type(decoder), name)) == inspect.signature(getattr(own, name))
+        assert inspect.signature(own.catch_up) != inspect.signature(other.catch_up)
+
+
+@pytest.mark.parametrize(("drafter", "kind"), [("mtp", MtpSpeculativeDecoder), ("model", SpeculativeDecoder)])
+def test_the_engine_runs_its_rounds_through_the_interfaces(zoo, monkeypatch, drafter, kind):
+    engine, told, proposed = zoo.engine("hybrid", draft=zoo.path("llama")), [], []
+    catch_up, propose = kind.catch_up, kind.propose
+    monkeypatch.setattr(kind, "catch_up", lambda self, *given: told.append(given[1:]) or catch_up(self, *given))
+    monkeypatch.setattr(kind, "propose", lambda self, *given: proposed.append(given) or propose(self, *given))
+    reply = engine.generate([1, 2, 3], drafter=drafter, draft_tokens=2, max_tokens=8)
+    text = [1, 2, 3, *reply.tokens[:-1]]
+    assert len(proposed) == reply.stats.passes and told[-1][0] == text
+    if drafter == "mtp":
+        assert np.array_equal(np.concatenate([hidden for _, hidden in told]), engine.hidden(text))
+    else:
+        assert {len(given) for given in told} == {1}
+
+
+def test_the_engine_can_run_the_catch_up_as_a_pass_of_its_own(zoo):
+    engine, options = zoo.engine("hybrid", {"favourites": 3}), {"max_tokens": 30, "draft_tokens": 3, "logprobs": 1}
+    reply = engine.generate("abc", catchup="separate", trace=True, **options)
+    assert outcome(reply) == outcome(engine.generate("abc", **options))
+    assert_counters_add_up(reply, passes_per_round=2)
+    assert [token for round in reply.rounds for token in round.tokens] == reply.tokens[1:]
+
+
+def round_by_hand(decoder, sequence, edit=lambda draft: None):
+    (draft,) = decoder.draft([sequence], [3])
+    edit(draft)
+    ((hidden, logits),) = verify(decoder.model, [draft])
+    tokens = accept(sequence, draft, logits)
+    commit(sequence, hidden[: len(tokens)], logits[: len(tokens)])
+
+
+def test_steps_taken_by_hand_keep_true_stats(zoo):
+    decoder, options = MtpSpeculativeDecoder(zoo.engine("hybrid", {"favourites": 3}).model), {"max_tokens": 30}
+    whole, sequence = finish(decoder, [97], draft_tokens=3, **options), decoder.start([97], trace=True, **options)
+    while not sequence.finished:
+        round_by_hand(decoder, sequence)
+    stats = sequence.stats
+    assert outcome(sequence.completion()) == outcome(whole) and stats.accepted > 0
+    for name in ("passes", "drafted_per_round", "accepted_per_round", "accepted_by_source"):
+        assert getattr(stats, name) == getattr(whole.stats, name)
+    assert stats.decode_seconds == pytest.approx(stats.draft_seconds + stats.verify_seconds)
+    assert min(stats.draft_seconds, stats.verify_seconds) > 0 and len(sequence.rounds) == stats.passes
+
+    sequence = decoder.start([97], logit_bias={98: 100})
+    round_by_hand(decoder, sequence, lambda draft: draft.__setitem__(slice(1, None), [98, 98, 98, 99]))
+    assert sequence.stats.accepted == 4 and sequence.stats.accepted_by_source["custom"] == 1
+
+
+def test_steps_in_the_wrong_order_are_refused_and_harm_nothing(zoo):
+    model = zoo.engine("hybrid").model
+    decoder = MtpSpeculativeDecoder(model)
+    sequence = decoder.start([97], max_tokens=12)
+    (draft,) = decoder.draft([sequence], [3])
+    hidden, logits = np.zeros((4, model.dim), np.float32), np.zeros((4, model.vocab_size), np.float32)
+
+    def refused(*steps):
+        for step, *arguments in steps:
+            with pytest.raises(RequestError):
+                step(*arguments)
+
+    refused((accept, sequence, draft, logits), (commit, sequence, hidden[:1], logits[:1]), (verify, model, [[1, 2]]))
+    refused((decoder.draft, [sequence], []), (decoder.draft, [sequence] * 2, [1, 1]), (decoder.draft, sequence, 1))
+    refused((verify, model, [draft, draft]), (verify, zoo.engine("llama").model, [draft]))
+    ((hidden, logits),) = verify(model, [draft])
+    refused((verify, model, [draft]), (decoder.draft_and_verify, sequence), (commit, sequence, hidden, logits))
+    refused((accept, sequence, draft, logits[1:]), (accept, sequence, [t + 1 for t in draft], logits))
+    kept = len(accept(sequence, draft, logits))
+    refused((accept, sequence, draft, logits), (commit, sequence, hidden[: kept + 1], logits[: kept + 1]))
+    commit(sequence, hidden[:kept], logits[:kept])
+    refused((commit, sequence, hidden[:kept], logits[:kept]))
+    while not sequence.finished:
+        decoder.draft_and_verify(sequence)
+    assert outcome(sequence.completion()) == outcome(finish(decoder, [97], max_tokens=12))
+
+
+def test_an_error_in_a_step_by_hand_is_raised(zoo):
+    decoder = MtpSpeculativeDecoder(zoo.engine("hybrid").model)
+    sequence = decoder.start([97])
+    (draft,) = decoder.draft([sequence], [2])
+    ((_, logits),) = verify(decoder.model, [draft])
+    with pytest.raises(ModelError, match="not numbers"):
+        accept(sequence, draft, logits * np.nan)
 
 
 @pytest.mark.parametrize(("name", "knobs"), [("llama", {}), ("hybrid", {"heads": 0})])
@@ -178,6 +277,6 @@ def test_a_depth_beyond_all_reason_is_clamped(zoo):
 @pytest.mark.parametrize("length", [10, 23, 24, 25, 300])
 def test_a_drafter_that_runs_out_of_context_stops_drafting(zoo, length):
     engine, prompt = zoo.engine("hybrid", draft=zoo.path("hybrid", context_length=24)), some_tokens(length)
-    reply = engine.generate(prompt, draft_tokens=4, max_tokens=30)
+    reply = engine.generate(prompt, drafter="model", draft_tokens=4, max_tokens=30)
     assert outcome(reply) == outcome(engine.generate(prompt, draft_tokens=0, max_tokens=30))
     assert (reply.stats.accepted > 0) == (length < 24) and reply.stats.drafted_per_round[-5:] == [0] * 5

@@ -15,8 +15,9 @@ import pytest
 
 import dotspec
 from dotspec import DotspecError, ModelError, RequestError
+from dotspec.decoders.choice import available_drafters
 from tests.decoders.steering import SKILLS, Scripted, assert_counters_add_up, outcome
-from tests.decoders.zoo import some_tokens
+from tests.decoders.zoo import MODELS, some_tokens
 from tests.fixtures.synthetic_gguf import END_TOKEN, VOCAB_SIZE
 from tests.kernels.waiting import wait_until_idle
 
@@ -351,15 +352,21 @@ def test_closing_ends_running_and_paused_requests_with_an_error(zoo):
             use()
 
 
-def test_closing_lets_go_of_the_weights_at_once(zoo, monkeypatch):
-    monkeypatch.setattr("dotspec.engine.engine.WORTH_COLLECTING", 0)
-    engine = zoo.load("hybrid-moe", draft=zoo.path("llama"))
-    replies = [engine.generate("abc", max_tokens=5, drafter=drafter) for drafter in ("mtp", "model", "lookup")]
-    weights = [weakref.ref(model.output.matrix.packed.base) for model in (engine.model, engine.draft_model)]
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("closed", [True, False])
+def test_closing_or_dropping_an_engine_lets_go_of_the_weights_at_once(zoo, name, closed):
     gc.disable()
     try:
-        engine.close()
-        assert [memory() for memory in weights] == [None, None] and replies
+        engine = zoo.load(name) if name.startswith("window") else zoo.load(name, draft=zoo.path("llama"))
+        drafters = available_drafters(engine.model, engine.draft_model)
+        replies = [engine.generate("abc", max_tokens=5, drafter=drafter, trace=True) for drafter in drafters]
+        weights = weakref.ref(engine.model.output.matrix.packed.base)
+        wait_until_idle()
+        if closed:
+            engine.close()
+        else:
+            del engine
+        assert weights() is None and replies
     finally:
         gc.enable()
 

@@ -1,11 +1,11 @@
 import pytest
 
+from dotspec.chat import ReplyForm
 from dotspec.decoders import MtpSpeculativeDecoder
-from dotspec.decoders.base import Decoder
 from dotspec.decoders.sequence import Sequence
 from dotspec.engine.prefix_cache import MOST_SNAPSHOTS, PrefixCache
 from dotspec.options import Options
-from tests.decoders.steering import drafter_fingerprint, fingerprint, outcome
+from tests.decoders.steering import drafter_fingerprint, fingerprint, outcome, plain_decoder
 from tests.decoders.zoo import some_tokens
 
 # Like Qwen's: the prompt opens a thinking block, and the blocks of earlier turns are left out.
@@ -106,7 +106,7 @@ def test_nothing_past_a_stop_string_stays_cached(zoo):
 
 
 def restored(cache, decoder, prompt):
-    sequence = Sequence(decoder, prompt, Options())
+    sequence = Sequence(decoder.model, prompt, Options(), ReplyForm(), [decoder.drafter])
     cache.restore(sequence)
     return sequence
 
@@ -117,12 +117,13 @@ def test_a_snapshot_holds_the_heads_state_and_outlives_what_its_users_do(zoo, na
     first = decoder.start(some_tokens(60))
     for _ in range(3):
         decoder.draft_and_verify(first, 3)
+    decoder.draft([first], [0])  # the head catches up
     cache.save(first)
     text = list(first.tokens)
     decoder.draft_and_verify(first, 3)
     for _ in range(2):
         warm, cold = restored(cache, decoder, text), decoder.start(text[:-1])
-        assert drafter_fingerprint(warm) == drafter_fingerprint(cold)
+        assert drafter_fingerprint(decoder, warm) == drafter_fingerprint(decoder, cold)
         assert fingerprint(decoder.model, warm.state) == fingerprint(decoder.model, cold.state)
 
 
@@ -148,7 +149,7 @@ def test_a_snapshot_that_cannot_fit_evicts_nothing(zoo):
 
 
 def test_snapshots_share_full_pages_and_their_number_is_bounded(zoo):
-    decoder, cache = Decoder(zoo.engine("llama", KNOBS).model), PrefixCache(1 << 30)
+    decoder, cache = plain_decoder(zoo.engine("llama", KNOBS).model), PrefixCache(1 << 30)
     sequence = decoder.start(some_tokens(1900), ignore_eos=True)
     cache.save(sequence)
     one = cache.size

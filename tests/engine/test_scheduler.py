@@ -8,23 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dotspec import RequestError
-from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
-from dotspec.decoders.base import Decoder
-from dotspec.decoders.custom import CustomDecoder
-from dotspec.decoders.lookup import LookupDecoder
-from dotspec.decoders.sequence import Sequence
+from dotspec.chat import ReplyForm
+from dotspec.decoders.choice import Decoders
 from dotspec.engine.prefix_cache import PrefixCache
 from dotspec.engine.scheduler import MOST_ACTIVE, READ_AHEAD, SHARED_CHUNK, Job, Scheduler
 from dotspec.options import Options
-from tests.decoders.steering import Scripted, outcome
+from tests.decoders.steering import Scripted, finish, outcome
 from tests.decoders.zoo import some_tokens
 from tests.kernels.waiting import wait_until_idle
 
 FEW = {"favourites": 3}
 
 
-def job_for(decoder, prompt, marks=(), streaming=False, **options):
-    return Job(Sequence(decoder, prompt, Options.parse(options, decoder.model.vocab_size)), marks, streaming)
+def job_for(decoders, prompt, marks=(), streaming=False, **options):
+    return Job(decoders.begin(prompt, Options.parse(options, decoders.model.vocab_size), ReplyForm()), marks, streaming)
 
 
 # Prompts are starts of one text with one of a few endings, so that many share a prefix or contain another.
@@ -35,7 +32,7 @@ requests = st.fixed_dictionaries(
             st.sampled_from([70, 1, 5, 64, 150]),
             st.sampled_from([[], [1], [2, 3, 4]]),
         ),
-        "mode": st.sampled_from(["mtp", "model", "lookup", "plain"]),
+        "mode": st.sampled_from(["mtp", "model", "lookup", "auto"]),
         "arrives": st.integers(0, 12),
         "cancelled_after": st.sampled_from([999, 999, 999, 1, 3]),
         "streaming": st.booleans(),
@@ -65,13 +62,11 @@ requests = st.fixed_dictionaries(
 def test_any_mix_of_requests_gives_each_its_solo_reply(zoo, name, drafter, requests, budget, evictions):
     engine = zoo.engine(name, FEW)
     model, cache = engine.model, PrefixCache(budget)
-    decoders = [MtpSpeculativeDecoder(model), SpeculativeDecoder(model, zoo.engine(drafter, FEW).model)]
-    decoders = {decoder.mode: decoder for decoder in (*decoders, LookupDecoder(model), Decoder(model))}
+    decoders = Decoders(model, zoo.engine(drafter, FEW).model)
     scheduler, waiting = Scheduler(model, cache), {}
     for r in requests:
-        waiting[
-            job_for(decoders[r["mode"]], r["prompt"], (), r["streaming"], draft_tokens=r["depth"], **r["options"])
-        ] = r
+        drafting = {"drafter": r["mode"], "draft_tokens": r["depth"]}
+        waiting[job_for(decoders, r["prompt"], (), r["streaming"], **drafting, **r["options"])] = r
     for now in range(100):
         active = [job for job, r in waiting.items() if 0 <= now - r["arrives"] < r["cancelled_after"] and not job.done]
         if active:
@@ -89,9 +84,7 @@ def test_any_mix_of_requests_gives_each_its_solo_reply(zoo, name, drafter, reque
         if r["streaming"]:
             assert [token for chunk in job.chunks for token in chunk.tokens] == solo.tokens
         if r["depth"] != "auto" and r["mode"] in ("mtp", "model") and reply.stats.passes:  # the same drafts, too
-            alone = decoders[r["mode"]].start(r["prompt"], draft_tokens=r["depth"], **r["options"])
-            while not alone.finished:
-                alone.decoder.draft_and_verify(alone)
+            alone = finish(decoders.by_name[r["mode"]], r["prompt"], draft_tokens=r["depth"], **r["options"])
             assert reply.stats.accepted_per_round == alone.stats.accepted_per_round
 
 
@@ -120,8 +113,8 @@ def test_newcomers_wait_for_a_place(zoo, passes):
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_question(zoo, passes):
     model = zoo.engine("hybrid").model
-    scheduler, decoder = Scheduler(model, PrefixCache(0)), Decoder(model)
-    replying, long, short = (job_for(decoder, some_tokens(length)) for length in (1, 400, 5))
+    scheduler, decoders = Scheduler(model, PrefixCache(0)), Decoders(model, None)
+    replying, long, short = (job_for(decoders, some_tokens(length), draft_tokens=0) for length in (1, 400, 5))
     scheduler.step([replying])
     for _ in range(3):
         scheduler.step([replying, long, short])
@@ -131,11 +124,11 @@ def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_question(zoo, passes):
 
 def test_one_sequences_error_spares_the_others(zoo):
     engine = zoo.engine("hybrid")
-    model, decoder = engine.model, MtpSpeculativeDecoder(engine.model)
+    model, decoders = engine.model, Decoders(engine.model, None)
     jobs = [
-        job_for(CustomDecoder(model, SimpleNamespace(propose=lambda tokens, k: 1 / 0)), [1]),
-        job_for(decoder, [1], logit_bias=dict.fromkeys(range(model.vocab_size), float("-inf"))),
-        job_for(decoder, [1], max_tokens=9),
+        job_for(decoders, [1], drafter=SimpleNamespace(propose=lambda tokens, k: 1 / 0)),
+        job_for(decoders, [1], logit_bias=dict.fromkeys(range(model.vocab_size), float("-inf"))),
+        job_for(decoders, [1], max_tokens=9),
     ]
     scheduler = Scheduler(model, PrefixCache(1 << 30))
     while active := [job for job in jobs if not job.done]:

@@ -107,7 +107,8 @@ def test_drafts_still_match_after_partial_acceptance(tmp_path, drafter):
 def test_generate_accepts_what_the_reference_would(tmp_path, drafter):
     engine, expected = open_pair(tmp_path, drafter, favourites=3)
     with engine:
-        reply = engine.generate(PROMPT, draft_tokens=DEPTH, draft_vocab="full", ignore_eos=True, max_tokens=32)
+        options = {"drafter": "mtp", "draft_tokens": DEPTH, "draft_vocab": "full"}
+        reply = engine.generate(PROMPT, ignore_eos=True, max_tokens=32, **options)
     tokens, known, accepted = PROMPT + reply.tokens, len(PROMPT) + 1, []
     while known + DEPTH < len(tokens):
         agree = expected(tokens[:known]).argmax(axis=1) == tokens[known : known + DEPTH]

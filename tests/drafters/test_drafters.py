@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from dotspec import RequestError
-from dotspec.decoders.lookup import LookupDecoder
+from dotspec.decoders import SpeculativeDecoder
+from dotspec.drafters.lookup import LookupDrafter
 from tests.decoders.steering import SKILLS, Scripted, outcome
 from tests.decoders.zoo import some_tokens
 
@@ -22,7 +23,8 @@ from tests.decoders.zoo import some_tokens
     ],
 )
 def test_lookup_continues_an_earlier_match(zoo, text, expected):
-    decoder, (*prompt, last) = LookupDecoder(zoo.engine("llama").model), text.encode()
+    decoder = SpeculativeDecoder(zoo.engine("llama").model, None, drafter=LookupDrafter())
+    *prompt, last = text.encode()
     sequence = decoder.start(prompt, logit_bias={last: 100})
     assert bytes(decoder.draft([sequence], [4])[0]).decode() == expected
 
@@ -51,6 +53,14 @@ def test_an_observer_sees_every_kept_row_once_even_when_the_prompt_is_cached(zoo
         assert engine.generate(prompt, drafter=observer, draft_tokens=3, max_tokens=20).tokens == plain.tokens
         assert observer.tokens == prompt + plain.tokens[:-1]
         assert np.array_equal(observer.hidden, engine.hidden(observer.tokens))
+
+
+def test_an_observer_that_serves_a_batch_is_told_of_one_text_at_a_time(zoo):
+    engine, observer, prompts = zoo.engine("hybrid"), Observer([]), [some_tokens(5), some_tokens(9, 1)]
+    replies = engine.generate_batch(prompts, drafter=observer, draft_tokens=2, max_tokens=6)
+    texts = [prompt + reply.tokens[:-1] for prompt, reply in zip(prompts, replies, strict=True)]
+    assert observer.tokens == texts[0] + texts[1]
+    assert np.array_equal(observer.hidden, np.concatenate([engine.hidden(text) for text in texts]))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from dotspec.decoders import MtpSpeculativeDecoder
-from dotspec.nn.output import BAND, SINGLES, ShortList
+from dotspec.drafters.short_list import SINGLES, ShortList, draft_scores
+from dotspec.nn.output import BAND, Output
 from tests.decoders.steering import outcome
 from tests.kernels.running import assert_same_bits, normal
 
@@ -19,7 +20,7 @@ def narrow_list(always=()):
 def listed(output, short):
     """The rare tokens on a list. All of its tokens must have the logits that the whole matrix gives them."""
     hidden = normal(1, output.matrix.columns)
-    ((ids, logits),) = output.draft_scores(hidden, [short])
+    ((ids, logits),) = draft_scores(output, hidden, [short])
     ids = np.arange(len(logits)) if ids is None else ids
     assert (np.diff(ids) > 0).all() and ids[BAND - 1] == BAND - 1
     assert_same_bits(logits, output(hidden)[0, ids])
@@ -72,12 +73,22 @@ def test_listed_bands_have_their_true_logits(zoo):
     assert listed(zoo.engine("llama", PADDED).model.output, short) == [*range(2 * BAND, 3 * BAND), SIZE - 1]
 
 
+def test_a_heads_favourites_take_the_place_of_the_first_band(zoo):
+    whole, hidden = zoo.engine("llama", PADDED | {"quant": "Q8_0"}).model.output, normal(1, 64)
+    output = Output(whole.backend, whole.matrix, favourites=[RARE[7], 3, 90])
+    short = ShortList(SIZE, 0.3, favourites=output.favourites)
+    short.observe([90, 5, *[3] * 300])
+    ((ids, logits),) = draft_scores(output, hidden, [short])
+    assert ids.tolist() == [3, 5, 90, RARE[7]]
+    assert_same_bits(logits, whole(hidden)[0, ids])
+
+
 def test_lists_of_different_widths_share_a_batch(zoo):
     output, hidden = zoo.engine("llama", PADDED).model.output, normal(3, 64)
     lists = [narrow_list(RARE[:3]), None, ShortList(SIZE, 0, RARE[:3])]
     for short in (lists[0], lists[2]):
         short.observe([5])
-    scores = output.draft_scores(hidden, lists)
+    scores = draft_scores(output, hidden, lists)
     assert [len(logits) for _, logits in scores] == [BAND + 3, SIZE, SIZE]
     for (ids, logits), whole in zip(scores, output(hidden), strict=True):
         assert_same_bits(logits, whole if ids is None else whole[ids])

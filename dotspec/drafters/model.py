@@ -1,0 +1,81 @@
+"""A second, smaller model with the same tokenizer guesses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dotspec.drafters.base import MOST_BEHIND, Drafter
+from dotspec.drafters.cursor import Cursor, Proposal
+from dotspec.drafters.short_list import draft_scores
+from dotspec.kv_cache import State
+from dotspec.models import CHUNK, Feed, Model
+from dotspec.options import Options
+
+
+@dataclass
+class ModelState:
+    cache: State
+    fed: list[int] = field(default_factory=list)  # the tokens of its tentative rows
+
+    @property
+    def can_rewind(self) -> bool:
+        return self.cache.can_rewind
+
+    def settle(self, text: list[int]) -> None:
+        """Keep the tentative rows that `text` bears out."""
+        agreed = [a == b for a, b in zip(self.fed, text[self.cache.length :], strict=False)]
+        self.cache.commit([*agreed, False].index(False))
+        self.fed = []
+
+    def copy(self, length: int) -> ModelState:
+        return ModelState(self.cache.copy(min(length, self.cache.length)))
+
+    def arrays(self) -> list[np.ndarray]:
+        return self.cache.arrays()
+
+
+class ModelDrafter(Drafter[ModelState]):
+    source, saved = "model", True
+
+    def __init__(self, model: Model, target: Model) -> None:
+        target.tokenizer.check_drafter(model.tokenizer)
+        self.model, self.output, self.target_vocab_size = model, model.output, target.vocab_size
+
+    def create_state(self, prompt: list[int], options: Options) -> ModelState:
+        return ModelState(self.model.create_state())
+
+    def catch_up(self, state: ModelState, kept: list[int]) -> None:
+        state.settle(kept)
+        if len(kept) - state.cache.length > MOST_BEHIND:
+            self.read(state, kept)
+
+    def read(self, state: ModelState, kept: list[int]) -> None:
+        while unread := kept[state.cache.length : min(state.cache.length + CHUNK, self.model.context)]:
+            self.model.forward([Feed(state.cache, self._known(unread))])
+
+    def guess(self, states: list[ModelState], cursors: list[Cursor]) -> list[Proposal | None]:
+        fitting = [i for i, cursor in enumerate(cursors) if len(cursor.text) <= self.model.context]
+        proposals: list[Proposal | None] = [None] * len(cursors)
+        if fitting:
+            feeds = [self._feed(states[i], cursors[i]) for i in fitting]
+            hidden = self.model.forward(feeds)[np.cumsum([len(feed.tokens) for feed in feeds]) - 1]
+            scores = draft_scores(self.model.output, hidden, [cursors[i].short_list for i in fitting])
+            for i, (ids, logits) in zip(fitting, scores, strict=True):
+                proposals[i] = cursors[i].pick((ids, logits[: self.target_vocab_size]))
+        return proposals
+
+    def _feed(self, state: ModelState, cursor: Cursor) -> Feed:
+        """All that the model has not seen. The trunk's newest token is tentative too, so drafting can be repeated."""
+        wanted = cursor.text[state.cache.length :]
+        if state.fed != wanted[:-1][: len(state.fed)]:
+            state.settle([])
+        unseen = wanted[len(state.fed) :]
+        tentative = unseen[-cursor.depth - 1 :]
+        state.fed += tentative
+        return Feed(state.cache, self._known(unseen), drafts=len(tentative))
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """The target may pick a padding token that the drafter has no row for. Any stand-in will do."""
+        return [min(token, self.model.vocab_size - 1) for token in tokens]
