@@ -105,24 +105,22 @@ def _per_head(tape: Tape, x: np.ndarray, stack: Matrix, out: np.ndarray) -> None
     matmul(tape, x.swapaxes(0, 1), [stack], [out.swapaxes(0, 1)], jobs=jobs)
 
 
-class GroupedExperts:
-    """Routed experts, and shared ones that are always on."""
+class GroupedRouter:
+    """Picks the best groups of experts, and then the best experts in those."""
 
     def __init__(self, weights: Weights, sigmoid_by_default: bool) -> None:
         file = weights.file
-        self.experts = experts = Experts(weights, self.route)
-        self.router = Linear(weights, "ffn_gate_inp", experts.count)
-        self.shared = FeedForward(weights, file.integer("expert_shared_count") * experts.width, suffix="_shexp")
-        self.bias = weights.optional("exp_probs_b.bias", experts.count)
+        count, used = file.integer("expert_count"), file.integer("expert_used_count")
+        self.bias = weights.optional("exp_probs_b.bias", count)
         self.sigmoid = (file.integer("expert_gating_func", 0, minimum=0, maximum=2) or 1 + sigmoid_by_default) == 2
         self.normalise = file.flag("expert_weights_norm", False)
         self.scale = file.number("expert_weights_scale", 1) or 1
         self.groups = file.integer("expert_group_count", 1, minimum=0) or 1
         self.groups_used = file.integer("expert_group_used_count", 1, minimum=0, maximum=self.groups) or 1
-        enough = experts.count % self.groups == 0 and experts.count // self.groups * self.groups_used >= experts.used
+        enough = count % self.groups == 0 and count // self.groups * self.groups_used >= used
         weights.require(enough, "expert_group_count and expert_group_used_count do not fit expert_count")
 
-    def route(self, logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         rows = np.arange(len(logits))[:, None]
         gates = sigmoid_twin(logits) if self.sigmoid else softmax(logits)
         merit = gates if self.bias is None else gates + self.bias  # the bias selects, and never weighs
@@ -137,6 +135,15 @@ class GroupedExperts:
         if self.normalise:
             shares /= np.maximum(shares.sum(-1, keepdims=True), 2**-14)
         return chosen, shares * self.scale
+
+
+class GroupedExperts:
+    """Routed experts, and shared ones that are always on."""
+
+    def __init__(self, weights: Weights, sigmoid_by_default: bool) -> None:
+        self.experts = experts = Experts(weights, GroupedRouter(weights, sigmoid_by_default))
+        self.router = Linear(weights, "ffn_gate_inp", experts.count)
+        self.shared = FeedForward(weights, weights.file.integer("expert_shared_count") * experts.width, suffix="_shexp")
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
         return self.experts(tape, x, self.router(tape, x), add_to=self.shared(tape, x, add_to))

@@ -1,7 +1,7 @@
 """The NumPy references and the engine agree with llama.cpp on the very same files.
 
 This is the evidence that the synthetic files are laid out as published ones are. It was gathered with build 9222 as
-"programs" and llama-cpp-python 0.3.38 as "python".
+"programs" and llama-cpp-python 0.3.38 as "python". qwen3next, qwen3moe and glm4moe were run with "programs" only.
 """
 
 import pytest

@@ -36,7 +36,7 @@ def test_engine_trunk(tmp_path, twin, variant):
         assert error(engine.logits(tokens), twin.logits(weights, tokens)) < FLOAT_LIMIT
 
 
-@pytest.mark.parametrize("drafter", ["deepseek2", "glm4moe"])
+@pytest.mark.parametrize("drafter", ["deepseek2", "glm4moe", "qwen3next"])
 def test_reference_nextn_drafts(tmp_path, twin, drafter):
     weights = reference.read(write_model(tmp_path / "m.gguf", **DRAFTERS[drafter]))
     tokens = clear_prompt(weights)
