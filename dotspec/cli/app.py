@@ -6,6 +6,7 @@ import typer
 
 from dotspec import __version__
 from dotspec.cli import terminal
+from dotspec.cli.batch import batch
 from dotspec.cli.bench import bench
 from dotspec.cli.chat import chat
 from dotspec.cli.convert import convert
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, run, chat, inspect, bench, convert, serve):
+for command in (demo, run, chat, batch, inspect, bench, convert, serve):
     app.command()(with_groups(command))
 
 

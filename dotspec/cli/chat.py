@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dotspec.cli import flags, inputs, session, terminal
 from dotspec.cli.lines import read_lines
-from dotspec.errors import RequestError
+from dotspec.errors import ContextError, RequestError
 from dotspec.results import Chunk
 
 if TYPE_CHECKING:
@@ -19,38 +19,41 @@ HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves. 
 def chat(
     model: flags.Model,
     *,
-    system: flags.System = None,
-    thinking: flags.Thinking = None,
+    chatting: flags.Chatting,
     loading: flags.Loading,
     generation: flags.Generation,
 ) -> None:
     """Talk with a model."""
-    options = generation.options() | {"thinking": thinking}
+    options = generation.options() | chatting.keywords()
     typed = bool(sys.stdin and sys.stdin.isatty())
     with session.load(model, **loading.arguments()) as engine:
-        history = session.opening(system)
+        history = chatting.opening()
         if typed:
             terminal.note(HELP)
         for text in _messages(_typed_lines() if typed else read_lines("-")):
             if text in ("/exit", "/quit"):
                 break
             if text == "/clear":
-                history = session.opening(system)
+                history = chatting.opening()
                 terminal.note("The conversation starts afresh.")
             elif text == "/help":
                 terminal.note(HELP)
             else:
-                history += _turn(engine, history, text, options, typed)
+                history = _turn(engine, history, text, options, typed)
 
 
 def _turn(
     engine: "Engine", history: list[dict[str, Any]], text: str, options: dict[str, Any], typed: bool
 ) -> list[dict[str, Any]]:
-    """The messages that one turn adds. At a terminal, a stopped or refused turn does not end the chat."""
+    """The history after one more turn. At a terminal, a stopped or refused turn does not end the chat."""
     question = {"role": "user", "content": text}
     seen: list[Chunk] = []
     try:
-        session.show_reply(engine, engine.stream([*history, question], **options), seen)
+        asked = _with_room(engine, [*history, question], options)
+        chunks = engine.stream(asked, **options)
+        if dropped := (len(history) + 1 - len(asked)) // 2:
+            terminal.note(f"The context is full, so the oldest turns are dropped: {dropped} of {len(history) // 2}.")
+        session.show_reply(engine, chunks, seen)
     except KeyboardInterrupt:
         if not typed:
             raise
@@ -58,12 +61,32 @@ def _turn(
     except RequestError as error:
         if not typed:
             raise
-        terminal.error(f"{error} That message was left out; /clear forgets the earlier ones.")
-        return []
+        terminal.error(f"{error} That message was left out.")
+        return history
     answer = {"role": "assistant", "content": "".join(chunk.text for chunk in seen)}
     if reasoning := "".join(chunk.reasoning for chunk in seen):
         answer["reasoning_content"] = reasoning
-    return [question, answer] if seen else []
+    return [*asked, answer] if seen else history
+
+
+def _with_room(engine: "Engine", messages: list[dict[str, Any]], options: dict[str, Any]) -> list[dict[str, Any]]:
+    """The messages, less their oldest turns if the reply would lack room. A system message stays.
+
+    After a drop the whole prompt must be read again, so enough goes that the next turns fit too.
+    """
+    context, first = engine.model.context, int(messages[0]["role"] == "system")
+    limit = context - max(1, min(options.get("max_tokens", context), context // 4))
+
+    def exceeds(count: int) -> bool:
+        try:
+            return len(engine.render(messages, **options)) > count
+        except ContextError:
+            return True
+
+    wanted = limit
+    while (turns := (len(messages) - first) // 2) and exceeds(wanted if turns > 1 else limit):
+        messages, wanted = messages[:first] + messages[first + 2 :], context // 2
+    return messages
 
 
 def _messages(lines: Iterator[str]) -> Iterator[str]:

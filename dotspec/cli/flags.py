@@ -1,20 +1,23 @@
 """The flags that several commands share, each declared once.
 
-`Loading` holds the arguments of `dotspec.load`, and `Generation` the options of a request. A command asks for a whole
-group by having a parameter of its type. A flag that is not given stays None, which leaves the engine's default.
+`Loading` holds the arguments of `dotspec.load`, `Generation` the options of a request, and `Chatting` the keywords of
+`chat`. A command asks for a whole group by having a parameter of its type.
+
+A flag that is not given stays None, which leaves the engine's default.
 """
 
 import dataclasses
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from dotspec.cli.inputs import argument, chat_template, text_or_file
-from dotspec.options import Options
+from dotspec.cli.inputs import argument, chat_template, read_text, text_or_file
+from dotspec.options import DRAFTERS, Options
 
 
 def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
@@ -29,14 +32,15 @@ Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:OWNER/REPO:QUANT, ollama:NAME:TAG, or fable.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-System = Annotated[str | None, _reply("A system message.")]
-Thinking = Annotated[bool | None, _reply("By default, the chat template decides.", "--thinking/--no-thinking")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 Recommended = Annotated[
     bool | None, _sampling("Take what is left out from the model's file.", "--recommended/--no-recommended")
 ]
 
 Draft = Annotated[str | None, _loading("A draft model, an MTP side file or a Gemma 4 assistant.", metavar="MODEL")]
+Head = Annotated[str | None, _loading("Take the MTP head from a side file or another model.", metavar="MODEL")]
 Threads = Annotated[int | None, _loading("By default, one for each core.")]
+Backend = Annotated[str | None, _loading("numpy is slow, and compiles nothing.", metavar="numba|numpy")]
 DraftTokens = Annotated[str | None, _speculation("Drafts in a round; 0 is plain decoding.", metavar="auto|N")]
 DraftVocab = Annotated[str | None, _speculation("Draft over a short list, or every token.", metavar="auto|full")]
 Temperature = Annotated[float | None, _sampling("0, the default, is greedy.")]
@@ -45,10 +49,11 @@ Temperature = Annotated[float | None, _sampling("0, the default, is greedy.")]
 @dataclasses.dataclass
 class Loading:
     draft: Draft = None
+    head: Head = None
     mtp: Annotated[bool | None, _loading("Demand an MTP head, or leave it unread.", "--mtp/--no-mtp")] = None
     threads: Threads = None
     context: Annotated[int | None, _loading("The most tokens in a sequence. By default, the trained length.")] = None
-    backend: Annotated[str | None, _loading("numpy is slow, and compiles nothing.", metavar="numba|numpy")] = None
+    backend: Backend = None
     chat_template: Annotated[str | None, _loading("A Jinja template to use instead.", metavar="TEXT|FILE")] = None
     cache_bytes: Annotated[int | None, _loading("Memory for reusing earlier prompts.")] = None
 
@@ -59,8 +64,11 @@ class Loading:
 @dataclasses.dataclass
 class Generation:
     draft_tokens: DraftTokens = None
-    drafter: Annotated[str | None, _speculation("What drafts.", metavar="auto|mtp|model|lookup")] = None
+    drafter: Annotated[str | None, _speculation("What drafts.", metavar="|".join(("auto", *DRAFTERS)))] = None
     draft_vocab: DraftVocab = None
+    prediction: Annotated[str | None, _speculation("Text that the reply will resemble.", metavar="TEXT|FILE")] = None
+    catchup: Annotated[str | None, _speculation("How the head takes in a round.", metavar="fused|separate")] = None
+    trace: Annotated[bool, _speculation("Show each round's guesses.", "--trace")] = False
     temperature: Temperature = None
     top_k: Annotated[int | None, _sampling("Keep so many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens, up to this much probability.")] = None
@@ -85,6 +93,8 @@ class Generation:
             "draft_tokens": _depth(self.draft_tokens),
             "logit_bias": self.logit_bias and dict(map(_bias, self.logit_bias)),
             "ignore_eos": self.ignore_eos or None,
+            "trace": self.trace or None,
+            "prediction": _prediction(self.prediction),
             "stop": self.stop and list(map(argument, self.stop)),
             "regex": self.regex and argument(self.regex),
             "json_schema": text_or_file(self.json_schema),
@@ -95,8 +105,28 @@ class Generation:
         return options
 
 
+@dataclasses.dataclass
+class Chatting:
+    system: Annotated[str | None, _reply("A system message.")] = None
+    thinking: Annotated[bool | None, _reply("By default, the chat template decides.", "--thinking/--no-thinking")] = (
+        None
+    )
+
+    def opening(self) -> list[dict[str, Any]]:
+        """The messages that a conversation starts with."""
+        return [] if self.system is None else [{"role": "system", "content": argument(self.system)}]
+
+    def keywords(self) -> dict[str, Any]:
+        return given(**vars(self) | {"system": None})
+
+
 def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _prediction(value: str | None) -> str | None:
+    """Unlike a schema or a grammar, a prediction may well be one word."""
+    return read_text(value) if value and os.path.isfile(os.path.expanduser(value)) else value and argument(value)
 
 
 def _depth(text: str | None) -> int | str | None:

@@ -19,21 +19,20 @@ def run(
     *,
     prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
     stdin: Annotated[bool, typer.Option("--stdin", help="Append what is piped in to the prompt.")] = False,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    raw: flags.Raw = False,
     as_json: flags.Json = False,
-    system: flags.System = None,
-    thinking: flags.Thinking = None,
+    chatting: flags.Chatting,
     loading: flags.Loading,
     generation: flags.Generation,
 ) -> None:
     """Answer one prompt."""
-    if raw and (system, thinking, loading.chat_template) != (None, None, None):
-        raise typer.BadParameter("--system, --thinking and --chat-template need the chat template.", param_hint="--raw")
+    if raw and (unusable := flags.given(**vars(chatting), chat_template=loading.chat_template)):
+        raise typer.BadParameter(f"--{min(unusable).replace('_', '-')} needs the chat template.", param_hint="--raw")
     options, text = generation.options(), _read_prompt(prompt, prompt_file, stdin, raw)
     request: Any = text
     if not raw:
-        request = [*session.opening(system), {"role": "user", "content": inputs.as_message(text)}]
-        options["thinking"] = thinking
+        request = [*chatting.opening(), {"role": "user", "content": inputs.as_message(text)}]
+        options |= chatting.keywords()
     if not (text if raw else text.strip()):
         raise RequestError("The prompt is empty.")
 

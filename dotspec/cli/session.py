@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import dotspec
-from dotspec.cli import inputs, terminal
+from dotspec.cli import terminal
+from dotspec.cli.trace import show_round
 from dotspec.results import Chunk, Stats, TokenLogprob
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ def show_reply(engine: Engine, chunks: Iterable[Chunk], seen: list[Chunk]) -> No
                 terminal.end_line()
                 answering = True
             terminal.write(chunk.text)
+            if chunk.round:
+                show_round(engine, chunk.round)
     finally:
         terminal.end_line()
     for entry in (entry for chunk in seen for entry in chunk.logprobs or ()):
@@ -74,8 +77,3 @@ def explain_fallback(stats: Stats | None, options: dict[str, Any]) -> None:
     """Say why the engine chose its last resort, when the user left the choice to it."""
     if stats and stats.mode == "lookup" and options.get("drafter") != "lookup":
         terminal.note(f"Drafts came from the text itself. {stats.reason}.")
-
-
-def opening(system: str | None) -> list[dict[str, Any]]:
-    """The messages that a conversation starts with."""
-    return [] if system is None else [{"role": "system", "content": inputs.argument(system)}]

@@ -7,6 +7,7 @@ a pipe, which may well end at a terminal. rich adds the styles, and never reads 
 import contextlib
 import io
 import json
+import os
 import re
 import sys
 import threading
@@ -32,7 +33,9 @@ def prepare() -> None:
     global out, err, _unfinished
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # Windows gives a file or a pipe its legacy code page, which lacks most scripts.
+            is_legacy = sys.platform == "win32" and not stream.isatty() and not os.environ.get("PYTHONIOENCODING")
+            stream.reconfigure(encoding="utf-8" if is_legacy else None, errors="backslashreplace")
     out, err = (Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True))
     _unfinished = None
 

@@ -55,6 +55,15 @@ def test_flags_reach_the_engine(cli, requests):
     assert requests == [(messages, options | {"ignore_eos": True, "max_tokens": 2, "thinking": False})]
 
 
+def test_a_lent_head_a_prediction_and_the_trace(cli, requests, tmp_path):
+    (tmp_path / "story.txt").write_text(FOX["text"])
+    command = "run", "fable", FOX["question"], "--trace", "--head", "fable", "--prediction", tmp_path / "story.txt"
+    _, out, err = cli(*command)
+    rounds = json.loads(cli(*command, "--draft-tokens", 2, "--json").out)["rounds"]
+    assert out == FOX["text"] + "\n" and "round: " in err and requests[0][1]["prediction"] == FOX["text"]
+    assert [token for round in rounds for token in round["tokens"]] == FOX["output_ids"][1:]
+
+
 def test_a_raw_prompt_keeps_its_last_newline(cli):
     prompt = f"<|im_start|>user\r\n{FOX['question']}<|im_end|>\r\n<|im_start|>assistant\r\n"
     reply = json.loads(cli("run", "fable", "-", "--raw", "--json", stdin=prompt.encode()).out)
@@ -159,6 +168,20 @@ def test_chat_keeps_and_clears_its_history(cli, requests):
     ]
     assert status == 0 and out.startswith(HERON["text"] + "\n") and out.endswith(CRAB["text"] + "\n")
     assert err.count("| prompt") == 3 and "cached" in err
+
+
+def test_chat_drops_its_oldest_turns_when_the_context_fills(cli, requests):
+    lines = [f"Count from {n} to 9." for n in range(9)]
+    flags = "--context", 130, "--max-tokens", 8, "--ignore-eos", "--system", "Hi"
+    status, _, err = cli("chat", "fable", *flags, stdin="\n".join(lines).encode())
+    assert status == 0 and err.count("[8 tokens") == 9 and 0 < err.count("oldest turns are dropped") < 5
+    for turn, (messages, _) in enumerate(requests):
+        asked = [message["content"] for message in messages if message["role"] == "user"]
+        assert (
+            messages[0]["content"] == "Hi" and asked == lines[: turn + 1][-len(asked) :] and len(asked) > min(turn, 1)
+        )
+    status, _, err = cli("chat", "fable", "--context", 20, stdin=b"Hi\n" + FOX["text"].encode())
+    assert status == 1 and "context of 20" in err and "dropped" not in err
 
 
 def test_demo_marks_exactly_the_accepted_drafts(cli):

@@ -1,5 +1,6 @@
 """The command as a real process: terminals, pipes and signals."""
 
+import io
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 
 import pytest
 
+from dotspec.cli import terminal
 from tests.cli.stories import FOX, HERON, ROOT
 from tests.fixtures.signals import allow_ctrl_c
 from tests.fixtures.synthetic_gguf import write_model
@@ -44,6 +46,19 @@ def test_a_locale_that_is_not_utf8():
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "ascii"}
     done = subprocess.run([*COMMAND, "run", "fable", HERON["question"]], **PIPES, env=environment, check=True)
     assert done.stdout.splitlines() == HERON["text"].encode("ascii", "backslashreplace").splitlines()
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [("", "é鹭".encode()), ("cp1252", b"\xe9\\u9e6d")])
+def test_redirected_output_on_windows_is_utf8_unless_chosen(monkeypatch, chosen, expected):
+    file = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONIOENCODING", chosen)
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(sys, "stdout", file)
+        patch.setattr(sys, "stderr", io.StringIO())
+        terminal.prepare()
+        terminal.write("é鹭")
+    assert file.buffer.getvalue() == expected
 
 
 @posix
