@@ -50,6 +50,18 @@ def test_one_round(run):
     assert output.endswith(f"in the end: {MIRA}\n")
 
 
+def test_mtp_in_numpy(run):
+    assert run("mtp_in_numpy").startswith(f"{MIRA}\n")
+    example = runpy.run_path(str(ROOT / "examples/mtp_in_numpy.py"))
+    model = example["Model"](ROOT / "fable/fable-f16.gguf")  # where the engine rounds no activations
+    with dotspec.load(ROOT / "fable/fable-f16.gguf") as engine:
+        for question, depth in ("Tell me a story about Kenji the crab.", 3), ("Describe Émile the lynx as JSON.", 5):
+            prompt = engine.render([{"role": "user", "content": question}])
+            reply = engine.generate(prompt, drafter="mtp", draft_tokens=depth)
+            assert example["decode_with_mtp"](model, prompt, depth) == (reply.tokens, reply.stats.accepted_per_round)
+            assert 0 < reply.stats.accepted < reply.stats.drafted
+
+
 def test_custom_drafter(run):
     output = run("custom_drafter")
     passes = {mode: int(after(mode, output).split()[0]) for mode in ("plain", "lookup", "custom", "mtp")}
