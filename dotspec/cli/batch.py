@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dotspec.cli import flags, inputs, session, terminal
-from dotspec.cli.prompts import Entry, read_entries
+from dotspec.cli import flags, session, terminal
 from dotspec.errors import RequestError
+from dotspec.inputs import Entry, as_message, read_entries
 from dotspec.results import Completion
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def _answer(
     if messages is None and raw:
         return engine.generate(prompt, **options)
     if messages is None:
-        messages = [*chatting.opening(), {"role": "user", "content": inputs.as_message(prompt)}]
+        messages = [*chatting.opening(), {"role": "user", "content": as_message(prompt)}]
     return engine.chat(messages, **chatting.keywords() | options)
 
 

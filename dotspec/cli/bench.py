@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dotspec.cli import flags, inputs, session, terminal
+from dotspec import inputs
+from dotspec.cli import flags, session, terminal
 
 
 def bench(

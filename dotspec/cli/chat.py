@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from dotspec.cli import flags, inputs, session, terminal
-from dotspec.cli.lines import read_lines
+from dotspec import inputs
+from dotspec.cli import flags, session, terminal
 from dotspec.errors import ContextError, RequestError
 from dotspec.results import Chunk
 
@@ -30,7 +30,7 @@ def chat(
         history = chatting.opening()
         if typed:
             terminal.note(HELP)
-        for text in _messages(_typed_lines() if typed else read_lines("-")):
+        for text in _messages(_typed_lines() if typed else inputs.read_lines("-")):
             if text in ("/exit", "/quit"):
                 break
             if text == "/clear":

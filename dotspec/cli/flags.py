@@ -16,7 +16,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dotspec.cli.inputs import argument, chat_template, read_text, text_or_file
+from dotspec.cli.arguments import argument, chat_template, text_or_file
+from dotspec.inputs import read_text
 from dotspec.options import DRAFTERS, Options
 
 

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from dotspec.cli import flags, inputs, session, terminal
+from dotspec import inputs
+from dotspec.cli import flags, session, terminal
+from dotspec.cli.arguments import argument
 from dotspec.errors import RequestError
 from dotspec.results import Chunk
 
@@ -53,7 +55,7 @@ def _read_prompt(prompt: str | None, file: str | None, append_stdin: bool, raw: 
         raise typer.BadParameter("Give a PROMPT, pipe one in, or use --prompt-file. To talk, use `dotspec chat`.")
     if prompt in (None, "-") and file in (None, "-"):
         return inputs.read_text("-")
-    text = inputs.read_text(file) if file is not None else inputs.argument(prompt or "")
+    text = inputs.read_text(file) if file is not None else argument(prompt or "")
     if append_stdin:
         piped = inputs.read_text("-")
         return text + piped if raw else f"{inputs.as_message(text)}\n\n{inputs.as_message(piped)}"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dotspec.cli.inputs import read_prompts, read_text
 from dotspec.errors import RequestError
+from dotspec.inputs import read_prompts, read_text
 
 RECORDS = '{"prompt": "One, two"}\n\n"Zoë"\n'
 

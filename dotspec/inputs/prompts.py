@@ -6,12 +6,13 @@ Every form becomes a list of entries. One that cannot be read carries its fault,
 import csv
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from dotspec.cli.lines import checked, checked_lines, name_of, unchecked_lines
 from dotspec.errors import RequestError
+from dotspec.inputs.lines import checked, checked_lines, name_of, unchecked_lines
 from dotspec.options import Options
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
@@ -35,6 +36,31 @@ class Entry:
         if isinstance(fields.get("messages"), list) or (isinstance(text := fields.get("prompt"), str) and text.strip()):
             return fields
         raise RequestError('It must be text, or an object with the text under "prompt", or with "messages".')
+
+
+def as_message(text: str) -> str:
+    """Without the blank lines that files and `echo` put around it. The first line keeps its indent."""
+    return re.sub(r"\A\s*\n", "", text).rstrip()
+
+
+def read_prompts(path: str) -> dict[str, str]:
+    """Each entry's text, or a conversation's first question. They are numbered from 1, unless the file names them."""
+    prompts = {}
+    for count, entry in enumerate(read_entries(path), 1):
+        try:
+            prompts[entry.number if isinstance(entry.number, str) else str(count)] = _question(entry.fields())
+        except RequestError as error:
+            raise RequestError(f"{entry.where}: {error}") from None
+    return prompts
+
+
+def _question(fields: dict[str, Any]) -> str:
+    messages = fields["messages"] if isinstance(fields.get("messages"), list) else []
+    asked = [m.get("content") for m in messages if isinstance(m, dict) and m.get("role") == "user"]
+    for text in (fields.get("prompt"), *asked):
+        if isinstance(text, str) and text.strip():
+            return as_message(text)
+    raise RequestError("It has no user message that is plain text.")
 
 
 def read_entries(path: str) -> list[Entry]:

@@ -17,6 +17,10 @@ def name_of(path: str) -> str:
     return "Standard input" if path == "-" else path
 
 
+def read_text(path: str) -> str:
+    return "".join(read_lines(path))
+
+
 def read_lines(path: str) -> Iterator[str]:
     """The lines of a file, or for "-" of stdin, each as soon as it has arrived."""
     return checked_lines(name_of(path), unchecked_lines(path))

@@ -1,13 +1,11 @@
-"""What a command is given: text in an argument, in a file or on stdin."""
+"""Text that a command is given as an argument: itself, or the name of its file."""
 
 import json
 import os
 import re
-from typing import Any
 
-from dotspec.cli.lines import checked, read_lines
-from dotspec.cli.prompts import read_entries
 from dotspec.errors import RequestError
+from dotspec.inputs.lines import checked, read_text
 
 _FILE_NAME = re.compile(r"[\w./\\~:-]+|[^{\n=]*\.(json|gbnf|lark|jinja2?|j2|txt)")
 
@@ -17,20 +15,11 @@ def argument(text: str) -> str:
     return checked(text.encode(errors="surrogateescape").decode(errors="surrogateescape"), "An argument")
 
 
-def read_text(path: str) -> str:
-    return "".join(read_lines(path))
-
-
 def text_or_file(value: str | None) -> str | None:
     """The contents of the file that `value` names, or else `value`. A mistyped name is not taken for text."""
     if value is not None and (os.path.exists(os.path.expanduser(value)) or _FILE_NAME.fullmatch(value)):
         return read_text(value)
     return value and argument(value)
-
-
-def as_message(text: str) -> str:
-    """Without the blank lines that files and `echo` put around it. The first line keeps its indent."""
-    return re.sub(r"\A\s*\n", "", text).rstrip()
 
 
 def chat_template(value: str | None) -> str | None:
@@ -51,23 +40,3 @@ def chat_template(value: str | None) -> str | None:
             "Newer models keep theirs in chat_template.jinja."
         )
     return template
-
-
-def read_prompts(path: str) -> dict[str, str]:
-    """Each entry's text, or a conversation's first question. They are numbered from 1, unless the file names them."""
-    prompts = {}
-    for count, entry in enumerate(read_entries(path), 1):
-        try:
-            prompts[entry.number if isinstance(entry.number, str) else str(count)] = _question(entry.fields())
-        except RequestError as error:
-            raise RequestError(f"{entry.where}: {error}") from None
-    return prompts
-
-
-def _question(fields: dict[str, Any]) -> str:
-    messages = fields["messages"] if isinstance(fields.get("messages"), list) else []
-    asked = [m.get("content") for m in messages if isinstance(m, dict) and m.get("role") == "user"]
-    for text in (fields.get("prompt"), *asked):
-        if isinstance(text, str) and text.strip():
-            return as_message(text)
-    raise RequestError("It has no user message that is plain text.")
