@@ -5,8 +5,10 @@ underscores in names, single quotes, `{,n}`, a backslash before any punctuation,
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from dotspec.errors import RequestError
 from dotspec.sampling.budget import ITEMS, PATTERN_SIZE, RULES, Budget, Walk, run
@@ -37,6 +39,7 @@ class Group:
 
 
 Item = str | Chars | Tokens | Group
+Options = list[list[Item]]
 
 _TOKEN = re.compile(
     r"""\s+ | \#[^\r\n]*
@@ -62,9 +65,9 @@ def is_gbnf(text: str) -> bool:
     return first is not None and first.lastgroup == "rule"
 
 
-def read_gbnf(text: str, budget: Budget, tokenize: Callable[[str], list[int]] | None = None) -> Group:
-    """The root rule. `tokenize` serves grammars that name a token by its text, as in `<think>`."""
-    return _Reader(text, budget, tokenize).root()
+def read_gbnf(text: str, budget: Budget, vocabulary: Any) -> Group:
+    """The root rule. `vocabulary`, llguidance's tokenizer or None, is for a token named by its text, as in `<think>`."""
+    return _Reader(text, budget, vocabulary).root()
 
 
 def _tokens(text: str) -> Iterator[re.Match[str]]:
@@ -72,8 +75,8 @@ def _tokens(text: str) -> Iterator[re.Match[str]]:
 
 
 class _Reader:
-    def __init__(self, text: str, budget: Budget, tokenize: Callable[[str], list[int]] | None) -> None:
-        self._text, self._budget, self._tokenize = text, budget, tokenize
+    def __init__(self, text: str, budget: Budget, vocabulary: Any) -> None:
+        self._text, self._budget, self._vocabulary = text, budget, vocabulary
         self._tokens = _tokens(text)
         self._token: re.Match[str] | None = None  # the one being read, or None at the end
         self._rules: dict[str, Group] = {}
@@ -87,9 +90,13 @@ class _Reader:
             rule = self._rules.setdefault(self._token["rule"], Group())
             rule.options = run(self._options())  # of two rules with one name, the last counts
         root = self._rules.setdefault("root", Group())
+        named = set(self._rules.values())
         for name, rule in self._rules.items():
             if not rule.options:
                 raise RequestError(f"the rule {name!r:.100} is not defined.")
+            loops, ends = run(_tails(rule.options, rule, named))
+            if loops and ends:  # as a loop it needs no parser, whose work would grow with each turn
+                rule.options = [[Group(loops, 0, None), Group(ends)]]
         return root
 
     def _next(self) -> re.Match[str] | None:
@@ -97,9 +104,9 @@ class _Reader:
         self._token = next(self._tokens, None)
         return self._token
 
-    def _options(self) -> Walk[list[list[Item]]]:
+    def _options(self) -> Walk[Options]:
         """The alternatives up to a ")", the next rule, or the end."""
-        options: list[list[Item]] = [[]]
+        options: Options = [[]]
         while (token := self._next()) and token.lastgroup != "rule" and token[0] != ")":
             if token[0] == "|":
                 options.append([])
@@ -163,10 +170,14 @@ class _Reader:
         negation, name = ("^", text[1:]) if text[0] == "!" else ("", text)
         if re.fullmatch(r"<\[[0-9,-]+\]>", name):
             return Tokens(negation + name[2:-2])
-        ids = self._tokenize(name) if self._tokenize and len(name) < 1000 else []
-        if len(ids) != 1:
+        if name.encode() not in self._ids:
             raise self._error(f'{name!r:.40} is not one token of this model; put text in "quotes"')
-        return Tokens(f"{negation}{ids[0]}")
+        return Tokens(f"{negation}{self._ids[name.encode()]}")
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        size = self._vocabulary.vocab_size if self._vocabulary else 0
+        return {self._vocabulary.decode_bytes([token]): token for token in range(size)}
 
     def _error(self, problem: str, token: re.Match[str] | None = None) -> RequestError:
         token = token or self._token
@@ -183,6 +194,24 @@ def _without(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
                 rest.append((start, low - 1))
             start = max(start, high + 1)
     return tuple(rest)
+
+
+def _tails(options: Options, rule: Group, named: set[Group]) -> Walk[tuple[Options, Options]]:
+    """What comes before the rule in the options that end with it, and the other options."""
+    loops, ends = [], []
+    for option in options:
+        before, last = option[:-1], option[-1] if option else ""
+        inner_loops, inner_ends = [], []
+        if isinstance(last, Group) and last not in named and last.most == 1:
+            inner_loops, inner_ends = yield _tails(last.options + [[]] * (not last.least), rule, named)
+        if last is rule:
+            loops.append(before)
+        elif inner_loops:
+            loops.append([*before, Group(inner_loops)])
+            ends += [[*before, Group(inner_ends)]] if inner_ends else []
+        else:
+            ends.append(option)
+    return loops, ends
 
 
 def _gathered(items: list[Item]) -> list[Item]:

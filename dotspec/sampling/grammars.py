@@ -21,19 +21,14 @@ from dotspec.sampling.patterns import measure_regex
 from dotspec.sampling.schemas import prepared, unwrapped
 
 _JSON_WHITESPACE = r" |\n[ \t]{0,24}"  # between two JSON tokens: a space, or a new line with its indent
-_MASK_LIMITS = {
-    "step_lexer_fuel": 200_000,
-    "step_max_items": 50_000,
-    "max_items_in_row": 2_000,
-    "max_lexer_states": 250_000,
-}
 
 
 def new_matcher(tokens: Any, name: str, source: Any) -> Any:
     """llguidance's matcher for the option's value, over its tokenizer `tokens`. Other threads run meanwhile."""
     llguidance = import_llguidance()
-    grammar = compile_grammar(name, source, partial(tokens.tokenize_str, parse_special=True))
-    limits = llguidance.LLParserLimits(**_MASK_LIMITS, verbose_errors=False)
+    grammar = compile_grammar(name, source, tokens)
+    items = max(50_000, 4 * tokens.vocab_size)  # enough to parse each token a character at a time; see lexemes.py
+    limits = llguidance.LLParserLimits(step_max_items=items, verbose_errors=False)
     stack = min(255, 4 + len(grammar) // 1000) << 20  # a level takes up to 8 KB; Windows allows under 256 MB
     matcher = _on_own_stack(partial(llguidance.LLMatcher, tokens, grammar, log_level=0, limits=limits), stack)
     if matcher.is_error():
@@ -42,10 +37,9 @@ def new_matcher(tokens: Any, name: str, source: Any) -> Any:
 
 
 def check(matcher: Any, name: str) -> None:
-    """A matcher that was built fails only when a mask takes too much work."""
+    """Raise the error of a matcher that failed in a mask or on a token."""
     if matcher.is_error():
-        limits = ", ".join(f"{limit} {most:,}" for limit, most in _MASK_LIMITS.items())
-        raise RequestError(f"The {name} is past a limit on the work for a token ({limits}): {_reason(matcher)}")
+        raise RequestError(f"The {name} met a dead end, or the limit on the work for one token: {_reason(matcher)}")
 
 
 def embedded(schema: Any, part: Any = None) -> dict[str, Any]:
@@ -54,7 +48,7 @@ def embedded(schema: Any, part: Any = None) -> dict[str, Any]:
         return _schema(schema, part) | {"$id": f"urn:uuid:{uuid.uuid4()}"}
 
 
-def compile_grammar(name: str, source: Any, tokenize: Callable[[str], list[int]] | None = None) -> str:
+def compile_grammar(name: str, source: Any, tokens: Any = None) -> str:
     """The option's value in llguidance's grammar format. For a grammar, that is Lark."""
     matchers = import_llguidance().LLMatcher
     if name != "json_schema" and not isinstance(source, str):
@@ -71,7 +65,7 @@ def compile_grammar(name: str, source: Any, tokenize: Callable[[str], list[int]]
             measure_regex(source, Budget())
             return matchers.grammar_from_regex(source)
         source = source.removeprefix("\ufeff")
-        return checked_lark(to_lark(read_gbnf(source, Budget(), tokenize)) if is_gbnf(source) else source, Budget())
+        return checked_lark(to_lark(read_gbnf(source, Budget(), tokens)) if is_gbnf(source) else source, Budget())
 
 
 def import_llguidance() -> Any:

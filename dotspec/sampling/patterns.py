@@ -94,10 +94,14 @@ def measure(parts: Iterator[Part], budget: Budget) -> Walk[Shape]:
     return Shape(empty, first, int(empty), 1, 0)
 
 
-def loosened(regex: str) -> str:
-    """The regex without what llguidance cannot match. It matches all that it did, and perhaps more."""
+def loosened(regex: str, budget: Budget) -> str:
+    """A schema's pattern, without what llguidance cannot match. It matches all that it did, and perhaps more."""
+    if not re.search(r"\(\?<?[=!]|\\([1-9kbBZ<>]|[^ -~])", regex):
+        return regex
+    PATTERN_SIZE.check(len(regex))
+    regex = re.sub(r"\\([<>]|[^ -~])|\\.", lambda match: match[1] or match[0], regex)  # zod escapes all but letters
     kept, depth = [], 0  # depth counts the open groups inside a lookaround
-    for kind, text, _ in _tokens(regex):
+    for kind, text, _ in _tokens(regex, budget):
         if kind == "backreference":
             return ""
         if depth or kind == "lookaround":
@@ -107,9 +111,10 @@ def loosened(regex: str) -> str:
     return regex if depth else "".join(kept)
 
 
-def _tokens(regex: str) -> Iterator[tuple[str | None, str, str | None]]:
+def _tokens(regex: str, budget: Budget) -> Iterator[tuple[str | None, str, str | None]]:
     at = 0
     while match := _TOKEN.match(regex, at):
+        budget.spend(ITEMS)
         end = _class_end(regex, at) if match[0] == "[" else match.end()
         yield match.lastgroup, regex[at:end], match["least"]
         at = end
@@ -125,8 +130,7 @@ def _class_end(regex: str, start: int) -> int:
 
 
 def _parts(regex: str, budget: Budget, any_case: bool, ascii_words: bool) -> Iterator[Part]:
-    for kind, text, least in _tokens(regex):
-        budget.spend(ITEMS)
+    for kind, text, least in _tokens(regex, budget):
         match kind:
             case "text" | "character":
                 yield measure_text(len(text) if kind == "text" else 1, budget)

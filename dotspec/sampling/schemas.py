@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from dotspec.errors import RequestError
-from dotspec.sampling.budget import ITEMS, NESTING, PATTERN_SIZE, TEXT, Budget, Walk, run
+from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget, Walk, run
 from dotspec.sampling.patterns import loosened, measure_regex
 from dotspec.sampling.schema_size import DEFS, measure_schema
 
@@ -113,9 +113,11 @@ class _Reader:
             elif key in ("properties", "patternProperties") and isinstance(value, Mapping):
                 schema[key] = {}
                 for name, item in value.items():
-                    schema[key][name if key == "properties" else _pattern(name)] = yield self.rewrite(item, base)
+                    schema[key][name if key == "properties" else _pattern(name, self._budget)] = yield self.rewrite(
+                        item, base
+                    )
             elif key == "pattern":
-                schema[key] = _pattern(value)
+                schema[key] = _pattern(value, self._budget)
             elif key in _VALUES or key in ("properties", "patternProperties"):
                 schema[key] = list(value) if isinstance(value, tuple) else value
         self._name_properties(schema)
@@ -164,11 +166,8 @@ class _Reader:
         schema["additionalProperties"] = False
 
 
-def _pattern(regex: Any) -> Any:
-    if not isinstance(regex, str) or not re.search(r"\(\?<?[=!]|\\[1-9kbBZ]", regex):
-        return regex
-    PATTERN_SIZE.check(len(regex))
-    return loosened(regex)
+def _pattern(regex: Any, budget: Budget) -> Any:
+    return loosened(regex, budget) if isinstance(regex, str) else regex
 
 
 def _fit_numbers(schema: dict[str, Any]) -> None:
