@@ -33,6 +33,25 @@ def clean_tools(tools: Any) -> list[dict[str, Any]]:
     return cleaned
 
 
+def chosen_tools(choice: Any, tools: list[dict[str, Any]]) -> tuple[dict[str, dict[str, Any]], bool]:
+    """The functions that a `tool_choice` leaves to the model, by name, and whether it must call one."""
+    offered = {tool["function"]["name"]: tool["function"] for tool in tools}
+    match choice:
+        case "none":
+            return {}, False
+        case None | "auto" | "required":
+            names, required = list(offered), choice == "required"
+        case {"type": "function"}:
+            names, required = [_function(choice, "tool_choice")["name"]], True
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+            names, required = [_function(tool, "Each allowed tool")["name"] for tool in allowed], mode == "required"
+        case _:
+            raise RequestError('tool_choice must be "none", "auto", "required", a named function or allowed_tools.')
+    if set(names) - offered.keys() or (required and not names):
+        raise RequestError("tool_choice demands a tool that is not in tools.")
+    return {name: offered[name] for name in names}, required
+
+
 def _message(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}.")
@@ -42,6 +61,10 @@ def _message(message: Any, where: str) -> dict[str, Any]:
     if "content" not in message and role != "assistant":
         raise RequestError(f"{where} has no content.")
     cleaned = _present(message) | {"role": _ROLES[role], "content": _text(message.get("content"), where)}
+    if role == "assistant":
+        cleaned["content"] = cleaned["content"] or _text(cleaned.get("refusal"), where)
+        if isinstance(cleaned.get("reasoning"), str):  # clients use either name, and most templates only this one
+            cleaned.setdefault("reasoning_content", cleaned["reasoning"])
     calls = cleaned.pop("tool_calls", [])
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{where}.tool_calls must be a list.")
@@ -55,22 +78,27 @@ def _text(content: Any, where: str) -> str:
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where}.content must be a string or a list of text parts, not {type(content).__name__}.")
-    for part in content:
-        if isinstance(part, Mapping) and part.get("type", "text") != "text":
-            raise RequestError(f"{where} has a part of type {part['type']!r}; dotspec reads text only.")
-        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
-    return "".join(part["text"] for part in content)
+    return "".join(_part(part, where) for part in content)
+
+
+def _part(part: Any, where: str) -> str:
+    kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
+    if kind not in ("text", "refusal"):
+        raise RequestError(f"{where} has a part of type {kind!r}; dotspec reads text only.")
+    if not isinstance(part, Mapping) or not isinstance(part.get(kind), str):
+        raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
+    return part[kind]
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = _function(call, where)
     arguments = function.get("arguments", {})
-    if isinstance(arguments, str):
+    if isinstance(arguments, str):  # a model once wrote them, and if it wrote badly the conversation must still go on
         try:
-            arguments = json.loads(arguments or "{}")
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The arguments of {where} are not valid JSON: {error}.") from None
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+        arguments = arguments if isinstance(arguments, dict) else {}
     if not isinstance(arguments, Mapping):
         raise RequestError(f"The arguments of {where} must be a JSON object.")
     identity = {"id": call["id"]} if "id" in call else {}

@@ -1,44 +1,39 @@
 """A model's tokens, read back into thinking, an answer and tool calls.
 
+    tokens -> text -> the opening thought -> stop strings -> calls, later thoughts and stray markers -> the answer
+
 The reader takes one token at a time, so nothing it decides can depend on how many tokens a round accepted. It works
 on text, since a marker may be one token or several. What it has handed out it never takes back: an unfinished
 character, or an ending that may grow into a marker or a stop string, is held until later tokens settle it.
 """
 
 import codecs
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any, AnyStr
+from typing import Any
 
-from dotspec.chat.tools import ToolForm, extract_calls
+from dotspec.chat.calls import CallRules, Calls
+from dotspec.chat.scanner import BLANK, WHITESPACE, Reading, Scanner
+from dotspec.chat.stops import Stops
+from dotspec.results import CallDelta
 from dotspec.tokenizer import Tokenizer
 
-WHITESPACE = " \t\r\n"  # what is trimmed around the thinking markers
+CHANNEL = ("<|channel>thought", "<channel|>")
+THINKING_MARKERS = (CHANNEL, ("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True)
 class ReplyForm:
     """How to read a reply. The default is raw text."""
 
-    thinking: tuple[str, str] | None = None  # the markers that open and close it, if the reply may start with it
+    thinking: tuple[str, str] | None = None  # the markers that open and close it, if the model has them
     opened: bool = False  # the prompt wrote the opening marker already
-    tool_form: ToolForm | None = None
-    tools: tuple[Mapping[str, Any], ...] = ()
+    closed: bool = False  # the prompt is past the thinking, though a model may think all the same
+    continued: bool = False  # the prompt wrote the first words
+    budget: int | None = None  # tokens of thinking
+    calls: CallRules | None = None
+    verbatim: bool = False  # a grammar matched the answer, so unless it is calls, nothing is taken out of it
     trim_answer: bool = True  # drop whitespace between the thinking and the answer
-
-
-class Phase(Enum):
-    OPENING = auto()  # all text so far could be the start of the opening marker
-    THINKING = auto()
-    GAP = auto()  # whitespace after the closing marker
-    ANSWER = auto()
-
-    @staticmethod
-    def first(form: ReplyForm) -> "Phase":
-        if form.thinking is None:
-            return Phase.ANSWER
-        return Phase.THINKING if form.opened else Phase.OPENING
 
 
 RAW = ReplyForm()
@@ -46,100 +41,172 @@ RAW = ReplyForm()
 
 class Reply:
     def __init__(self, tokenizer: Tokenizer, form: ReplyForm = RAW, stop: Sequence[str] = ()) -> None:
-        self.tool_calls: list[dict[str, Any]] = []  # filled by finish()
+        self.thinking_tokens = 0
         self._piece, self._form = tokenizer.piece, form
-        self._opener, self._closer = form.thinking or ("", "")
-        self._tool_form = form.tool_form if form.tools else None
-        self._stops = [string for string in ([stop] if isinstance(stop, str) else stop) if string]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._phase = Phase.first(form)
-        self._opening = self._thought = self._answer = ""  # all that was read, held-back endings included
-        self._text_taken = self._reasoning_taken = 0
-        self._stopped = self._finished = False
+        self._stops = Stops([stop] if isinstance(stop, str) else stop)
+        self._text, self._reasoning = _Text(), _Text()
+        self._whole, self._answer = Scanner(self._read_whole), Scanner(self._read_answer)
+        self._calls = form.calls and Calls(form.calls, self._answer)
+        self._thinking = form.opened
+        self._in_code = self._finished = False
+        self._fresh = not form.continued  # the answer has no words yet, or none since a call
 
     def add(self, token: int) -> bool:
-        """Read the next token. True means that a stop string has ended the reply."""
+        """Read the next token. True means that a stop string, or the one call that was wanted, has ended the reply."""
         if not self._stopped:
-            self._read(self._decoder.decode(self._piece(token)))
+            was_thinking = self._thinking
+            self._whole.feed(self._decoder.decode(self._piece(token)))
+            self.thinking_tokens += was_thinking or self._thinking
         return self._stopped
 
-    def finish(self) -> None:
-        """No more tokens will come: release what was held back, and parse the tool calls."""
-        if self._finished:
-            return
-        if not self._stopped:
-            self._read(self._decoder.decode(b"", final=True))
-        if self._phase is Phase.OPENING:
-            self._read_answer(self._opening)
-        if self._tool_form:
-            self._answer, self.tool_calls = extract_calls(self._answer, self._tool_form, self._form.tools)
-        self._finished = True
+    def finish(self, cut: bool = False) -> None:
+        """No more tokens will come: release what was held back. `cut` says that a limit ended the reply."""
+        if not self._finished:
+            if not self._stopped:
+                self._whole.feed(self._decoder.decode(b"", final=True))
+                self._whole.close(cut)
+                self._answer.feed(self._stops.held)
+            self._answer.close(cut)
+            self._finished = True
 
     def take(self) -> tuple[str, str]:
         """The text and the reasoning that have settled since the last call."""
-        text, reasoning = self.text, self.reasoning
-        new = text[self._text_taken :], reasoning[self._reasoning_taken :]
-        self._text_taken, self._reasoning_taken = len(text), len(reasoning)
-        return new
+        return self._text.take(), self._reasoning.take()
+
+    def take_calls(self) -> list[CallDelta]:
+        """The same for tool calls."""
+        return self._calls.take() if self._calls else []
 
     @property
     def text(self) -> str:
-        """The answer, as far as it is settled."""
-        if self._finished:
-            return self._answer
-        text = self._answer if self._stopped else _without_beginning(self._answer, self._stops)
-        if self._tool_form:  # whether a call is well formed is known only at the end, so all from the first one waits
-            before, called, _ = text.partition(self._tool_form.opener)
-            text = (before if called else _without_beginning(text, [self._tool_form.opener])).rstrip()
-        return text
+        return "".join(self._text.parts)
 
     @property
     def reasoning(self) -> str:
-        """The thinking, as far as it is settled."""
-        unsettled = self._phase is Phase.THINKING and not self._finished
-        return (_without_beginning(self._thought, [self._closer]) if unsettled else self._thought).strip(WHITESPACE)
+        return "".join(self._reasoning.parts)
 
-    def _read(self, new: str) -> None:
-        """One token can cross several phases; each hands the rest of it to the next."""
-        if self._phase is Phase.OPENING:
-            self._opening += new
-            start = self._opening.lstrip(WHITESPACE)
-            if start.startswith(self._opener):
-                self._phase, new = Phase.THINKING, start[len(self._opener) :]
-            elif not self._opener.startswith(start):
-                self._phase, new = Phase.ANSWER, self._opening
-        if self._phase is Phase.THINKING:
-            self._thought += new
-            end = _find_new(self._thought, self._closer, len(new))
-            if end >= 0:
-                self._thought, new = self._thought[:end], self._thought[end + len(self._closer) :]
-                self._phase = Phase.GAP if self._form.trim_answer else Phase.ANSWER
-        if self._phase is Phase.GAP and (new := new.lstrip(WHITESPACE)):
-            self._phase = Phase.ANSWER
-        if self._phase is Phase.ANSWER:
-            self._read_answer(new)
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self._calls.whole if self._calls else []
 
-    def _read_answer(self, new: str) -> None:
-        self._answer += new
-        found = [at for stop in self._stops if (at := _find_new(self._answer, stop, len(new))) >= 0]
-        if found:
-            self._answer, self._stopped = self._answer[: min(found)], True
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def _stopped(self) -> bool:
+        return bool(self._stops.found or (self._calls and self._calls.full))
+
+    def _read_whole(self, scanner: Scanner) -> Reading[None]:
+        form = self._form
+        if form.thinking and (form.opened or (not form.continued and (yield from scanner.accept(form.thinking[0])))):
+            self._answer.feed((yield from self._read_thought(scanner, form.thinking[1], trim=not form.continued)))
+            self._fresh = True
+            if form.trim_answer:
+                yield from scanner.run(BLANK)
+        yield from scanner.until((), lambda text: self._answer.feed(self._stops.read(text)))
+
+    def _read_thought(self, scanner: Scanner, closer: str, trim: bool = True) -> Reading[str]:
+        """Calls in a thought are only drafts, unless the model ends its reply on them. Those are returned."""
+        drafts: list[str] = []
+
+        def write(text: str) -> None:
+            if drafts and not text.strip(WHITESPACE):
+                return drafts.append(text)
+            self._reasoning.write("".join(drafts) + text)
+            drafts.clear()
+
+        def read(thought: Scanner) -> Reading[None]:
+            rules = self._form.calls
+            if trim:
+                yield from thought.run(BLANK)
+            while opener := (yield from thought.until(rules.form.openers if rules else (), write)):
+                assert rules
+                whole, rest = yield from Calls(rules, thought).read(opener)
+                drafts.extend(filter(None, [whole]))
+                write(rest)
+
+        self._thinking, thought = True, Scanner(read)
+        self._reasoning.blank = ["\n"] if self._reasoning.parts else []
+        closed = yield from scanner.until((closer,), thought.feed)
+        thought.close(scanner.cut)
+        self._thinking = False
+        if closed or scanner.cut:
+            self._reasoning.write("".join(drafts))
+            return ""
+        return "".join(drafts)
+
+    def _read_answer(self, scanner: Scanner) -> Reading[None]:
+        form, calls = self._form, self._calls
+        openers = form.calls.form.openers if form.calls else ()
+        markers = () if form.verbatim or not form.thinking else form.thinking
+        if markers == CHANNEL:  # it may come without its name
+            markers = ("<|channel>", CHANNEL[1])
+        quoted = False  # the answer has spoken of the opening marker
+        while marker := (yield from scanner.until(openers + markers, self._write)):
+            if marker in markers:
+                if not quoted and (yield from self._is_marker(scanner)):
+                    yield from self._read_marker(scanner, opens=marker == markers[0])
+                else:
+                    self._write(marker)
+                    quoted = quoted or marker == markers[0]
+            elif calls and (self._fresh or not form.verbatim):
+                whole, rest = yield from calls.read(marker)
+                if whole:
+                    self._text.blank, self._fresh = [], True
+                if calls.full:
+                    return
+                self._write(rest)
+            else:
+                self._write(marker)
+        if not (self._fresh and self.tool_calls):
+            self._text.release()
+
+    def _is_marker(self, scanner: Scanner) -> Reading[bool]:
+        """An answer may speak of <think>, in a sentence or as code. Gemma's markers are never text."""
+        if self._fresh or self._form.thinking == CHANNEL:
+            return True
+        following = yield from scanner.count(1)
+        scanner.unread(following)
+        return following in "\r\n" and not self._in_code
+
+    def _read_marker(self, scanner: Scanner, opens: bool) -> Reading[None]:
+        """A later thought joins the reasoning, and a marker that opens none is dropped."""
+        assert self._form.thinking
+        if opens and (self._form.thinking != CHANNEL or (yield from scanner.take("thought"))):
+            scanner.unread((yield from self._read_thought(scanner, self._form.thinking[1])))
+        if self._fresh:
+            self._text.blank = []
+            yield from scanner.run(BLANK)
+
+    def _write(self, text: str) -> None:
+        self._text.write(text)
+        self._fresh = self._fresh and not text.strip(WHITESPACE)
+        self._in_code ^= text.count("`") % 2 == 1
+        if not (self._calls or (self._fresh and self._form.thinking)):  # whitespace before a call or a thought goes
+            self._text.release()
 
 
-def beginning_at_end(text: AnyStr, marker: AnyStr) -> int:
-    """The length of the longest ending of `text` that more text could complete into `marker`."""
-    at = max(0, len(text) - len(marker) + 1)
-    while (at := text.find(marker[:1], at)) >= 0:
-        if marker.startswith(text[at:]):
-            return len(text) - at
-        at += 1
-    return 0
+class _Text:
+    """Text that is handed out in pieces. Whitespace at its end waits for more words."""
 
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self.blank: list[str] = []
+        self._taken = 0
 
-def _without_beginning(text: str, markers: Iterable[str]) -> str:
-    return text[: len(text) - max((beginning_at_end(text, marker) for marker in markers), default=0)]
+    def write(self, text: str) -> None:
+        if words := text.rstrip(WHITESPACE):
+            self.release()
+            self.parts.append(words)
+        if len(words) < len(text):
+            self.blank.append(text[len(words) :])
 
+    def release(self) -> None:
+        self.parts += self.blank
+        self.blank = []
 
-def _find_new(text: str, marker: str, new: int) -> int:
-    """Where `marker` starts, if it ends within the last `new` characters; else -1."""
-    return text.find(marker, max(0, len(text) - new - len(marker) + 1))
+    def take(self) -> str:
+        new, self._taken = self.parts[self._taken :], len(self.parts)
+        return "".join(new)

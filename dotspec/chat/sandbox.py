@@ -37,13 +37,15 @@ def compile_template(source: str) -> Template:
     return sandbox.from_string(tree)
 
 
-def render_template(template: Template, variables: dict[str, Any]) -> str:
-    parts, length = [], 0
-    for part in template.generate({**variables, _DEADLINE: time.monotonic() + MAX_SECONDS}):
-        parts.append(part)
+def render_template(template: Template, variables: dict[str, Any]) -> Iterator[str]:
+    """The text in parts, each made when it is asked for. The time that the caller takes is not the template's."""
+    length, deadline = 0, [time.monotonic() + MAX_SECONDS]
+    for part in template.generate({**variables, _DEADLINE: deadline}):
+        paused = time.monotonic()
+        yield part
+        deadline[0] += time.monotonic() - paused
         length += len(part)
         _check_length(length)
-    return "".join(parts)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -78,7 +80,7 @@ def _bounded(value: Any) -> Any:
 
 
 def _check_time(context: Context) -> None:
-    if time.monotonic() > context[_DEADLINE]:
+    if time.monotonic() > context[_DEADLINE][0]:
         raise TemplateError(f"it ran for more than {MAX_SECONDS:g} seconds")
 
 

@@ -1,29 +1,31 @@
-"""Messages to a prompt, through the Jinja template that the model was trained with.
+"""Messages to a prompt, through the Jinja template that the model was trained with. docs/CHAT.md has the keywords.
 
-The template also tells two things that no metadata key does. Its source shows how the reply will mark thinking and
-tool calls. And rendering it with made-up continuations shows where later prompts will part from this one, which
-matters because recurrent state cannot rewind: it has to be saved at those places on the way through.
+Rendering the template with made-up continuations also shows where later prompts will part from this one. That matters
+because recurrent state cannot rewind: it has to be saved at those places on the way through.
 """
 
+import hashlib
+import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
-from dotspec.chat.messages import clean_messages, clean_tools
+from dotspec.chat.calls import CallRules
+from dotspec.chat.history import Messages, map_strings, shielded
+from dotspec.chat.messages import chosen_tools, clean_messages, clean_tools
+from dotspec.chat.program import EFFORTS, Program
 from dotspec.chat.reply import ReplyForm
-from dotspec.chat.tools import find_tool_form
 from dotspec.errors import RequestError
+from dotspec.options import whole_number
 from dotspec.tokenizer import Tokenizer
+from dotspec.tokenizer.tokenizer import SHIELD
 
-if TYPE_CHECKING:
-    from jinja2 import Template
-
-Messages = list[dict[str, Any]]
-KEYWORDS = ("thinking", "tools", "chat_template_kwargs")  # of `render`, which `chat` takes beside the options
-_THINKING_MARKERS = (("<|channel>thought", "<channel|>"), ("<think>", "</think>"))
-_ADVICE = "Give one with chat_template= (--chat-template), or send raw text."
+KEYWORDS = (  # of `render`, which `chat` takes beside the options
+    "thinking", "thinking_budget", "reasoning_effort", "tools", "tool_choice", "parallel_tool_calls",
+    "continue_final_message", "add_generation_prompt", "parse_special", "chat_template_kwargs",
+)  # fmt: skip
+_CUT = f"{SHIELD}:{SHIELD}"  # marks where a continued message ends
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,12 @@ class ChatPrompt:
 
 
 class ChatTemplate:
-    """Compiled on first use, so that a missing or broken template blocks nothing but chat."""
-
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, override: str | None = None) -> None:
-        source = metadata.get("tokenizer.chat_template") if override is None else override
-        self._source = source if isinstance(source, str) else ""
+        def program(*names: str) -> Program:
+            sources = [override, *(metadata.get("tokenizer.chat_template" + name) for name in names)]
+            return Program(next((source for source in sources if isinstance(source, str)), ""), tokenizer)
+
+        self._default, self._for_tools = program("", ".default"), program(".tool_use", "", ".default")
         self._tokenizer = tokenizer
 
     def render(
@@ -46,73 +49,122 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         *,
         thinking: bool | None = None,
+        thinking_budget: int | None = None,
+        reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        parse_special: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> ChatPrompt:
-        """`thinking=None` leaves the template's default. `chat_template_kwargs` are further names for it to read."""
-        conversation, functions = clean_messages(messages), clean_tools(tools)
-        settings = self._settings(thinking, functions, chat_template_kwargs)
-        text = self._text(conversation, settings)
-        form = self._form(text, functions)
+        """None leaves a default. A prompt that surely has more than `limit` tokens is refused early."""
+        _check_flags(
+            thinking=thinking,
+            parallel_tool_calls=parallel_tool_calls,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+            parse_special=parse_special,
+        )
+        budget = None if thinking_budget is None else whole_number("thinking_budget", thinking_budget, 0)
+        conversation, shown = clean_messages(messages), clean_tools(tools)
+        functions, required = chosen_tools(tool_choice, shown)
+        shown = shown if functions else []
+        program = self._for_tools if shown else self._default
+        if not parse_special:
+            conversation, shown = _shielded(program, conversation, shown)
+        settings = _settings(program, thinking, reasoning_effort, chat_template_kwargs) | {"tools": shown or None}
+        if add_generation_prompt is not None:
+            settings["add_generation_prompt"] = add_generation_prompt
 
+        if continue_final_message:
+            if add_generation_prompt:
+                raise RequestError("continue_final_message and add_generation_prompt cannot both be true.")
+            text, form = _continuing(program, conversation, settings, limit)
+        else:
+            text, form = _beginning(program, conversation, settings, limit)
         probes = []
-        for later in _later_conversations(conversation, functions):
+        for later in _later_conversations(conversation, shown):
             with suppress(RequestError):  # a template that refuses a probe only costs a mark
-                probes.append(self._text(later, settings))
+                probes.append(program.text(later, settings))
         tokens, *others = self._tokenizer.prompts([text, *probes])
         if not tokens:
             raise RequestError("The chat template made an empty prompt of these messages.")
         marks = {_shared_length(tokens, other) for other in others}
+
+        calls = None
+        if functions:
+            named = isinstance(tool_choice, Mapping) and tool_choice["type"] == "function"
+            parallel, narrowed = parallel_tool_calls is not False and not named, len(functions) < len(shown)
+            salt = hashlib.sha256(repr(tokens).encode()).hexdigest()
+            calls = CallRules(program.tool_form, functions, required, parallel, narrowed, salt)
+        form = replace(form, calls=calls, budget=budget if form.thinking else None)
         return ChatPrompt(tokens, tuple(sorted(marks - {0})), form)
 
-    @cached_property
-    def _template(self) -> "Template":
-        from dotspec.chat.sandbox import compile_template
 
-        if not self._source:
-            raise RequestError(f"The model has no chat template. {_ADVICE}")
-        try:
-            return compile_template(self._source)
-        except Exception as error:
-            raise RequestError(f"The chat template does not compile: {error}. {_ADVICE}") from None
+def _check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool | None):
+            raise RequestError(f"{name} must be True, False or None, not {reprlib.repr(value)}.")
 
-    def _text(self, messages: Messages, settings: dict[str, Any]) -> str:
-        from dotspec.chat.sandbox import render_template
 
-        template = self._template
-        try:
-            return render_template(template, settings | {"messages": messages})
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(f"The chat template failed on these messages: {str(error) or repr(error)}") from None
+def _shielded(program: Program, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
+    try:
+        return shielded(messages, program.shield), map_strings(tools, program.shield)
+    except RecursionError:
+        raise RequestError("The messages or tools are nested too deeply.") from None
 
-    def _settings(self, thinking: bool | None, tools: Messages, variables: Mapping[str, Any] | None) -> dict[str, Any]:
-        if thinking is not None and not isinstance(thinking, bool):
-            raise RequestError(f"thinking must be True, False or None, not {thinking!r}.")
-        variables = {} if variables is None else variables
-        if not isinstance(variables, Mapping) or "messages" in variables or "tools" in variables:
-            raise RequestError("Template variables must be a mapping, and cannot replace messages or tools.")
-        settings: dict[str, Any] = {"add_generation_prompt": True, "tools": tools or None}
-        for name, token in (("bos_token", self._tokenizer.bos), ("eos_token", self._tokenizer.eos)):
-            settings[name] = "" if token is None else self._tokenizer.decode([token])
-        settings.update(variables)
-        if thinking is not None:
-            settings["enable_thinking"] = thinking
-            settings.setdefault("thinking", thinking)  # DeepSeek's name for it
-        return settings
 
-    def _form(self, prompt: str, tools: Messages) -> ReplyForm:
-        tool_form = find_tool_form(self._source) if tools else None
-        if tools and tool_form is None:
-            raise RequestError(
-                "This model's chat template has no tool-call form that dotspec can read (those of Qwen3.5, Qwen2/3 "
-                "and Gemma 4). Send the request without tools."
-            )
-        ending = prompt.rstrip()
-        for opener, closer in _THINKING_MARKERS:
-            known = opener in self._source or closer in self._source or closer in self._tokenizer.specials
-            if known and not ending.endswith(closer):  # an empty, closed block is how templates switch thinking off
-                return ReplyForm((opener, closer), ending.endswith(opener), tool_form, tuple(tools))
-        return ReplyForm(tool_form=tool_form, tools=tuple(tools))
+def _settings(program: Program, thinking: bool | None, effort: Any, variables: Any) -> dict[str, Any]:
+    variables = {} if variables is None else variables
+    if not isinstance(variables, Mapping) or "messages" in variables or "tools" in variables:
+        raise RequestError("Template variables must be a mapping, and cannot replace messages or tools.")
+    settings = {"add_generation_prompt": True, **variables}
+    if effort is not None:
+        if effort not in ("none", *EFFORTS):
+            raise RequestError(f"reasoning_effort must be one of none, {', '.join(EFFORTS)}.")
+        if effort != "none":
+            settings.setdefault("reasoning_effort", program.effort(effort))
+        thinking = settings.get("enable_thinking", effort != "none") if thinking is None else thinking
+    if thinking is not None:
+        settings["enable_thinking"] = thinking
+        settings.setdefault("thinking", thinking)  # DeepSeek's name for it
+    return settings
+
+
+def _beginning(
+    program: Program, messages: Messages, settings: dict[str, Any], limit: int | None
+) -> tuple[str, ReplyForm]:
+    """The prompt for a new turn. An empty, closed block at its end is how templates switch thinking off."""
+    text = program.text(messages, settings, limit)
+    opened, closed = map(text.rstrip().endswith, program.thinking) if program.thinking else (False, False)
+    return text, ReplyForm(program.thinking, opened, closed)
+
+
+def _continuing(
+    program: Program, messages: Messages, settings: dict[str, Any], limit: int | None
+) -> tuple[str, ReplyForm]:
+    """The prompt that ends inside the last message: in its answer, or in its thinking if it has no more."""
+    *earlier, last = messages
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise RequestError("continue_final_message needs a last message from the assistant, with no tool calls.")
+    answer, thought = last["content"], last.get("reasoning_content")
+    opener, closer = program.thinking or ("", "")
+    if answer.lstrip().startswith(opener) and closer not in answer:
+        answer, thought = "", answer.lstrip().removeprefix(opener)
+    if not answer and earlier:
+        text, form = _beginning(program, earlier, settings | {"add_generation_prompt": True}, limit)
+        if not (opener and isinstance(thought, str)) or form.closed:
+            return text, form
+        start = text if form.opened else f"{text}{opener}\n"
+        return start + thought.lstrip("\n"), replace(form, opened=True, continued=bool(thought.strip()))
+    messages = [*earlier, last | {"content": answer + _CUT}]
+    text, found, _ = program.text(messages, settings | {"add_generation_prompt": False}, limit).rpartition(_CUT)
+    if not found:
+        raise RequestError("The chat template leaves out the last message, so it cannot be continued.")
+    return text, ReplyForm(program.thinking, closed=True, continued=True)
 
 
 def _later_conversations(messages: Messages, tools: Messages) -> list[Messages]:

@@ -1,176 +1,237 @@
-"""Tool calls, in the three forms that the supported templates teach a model to write.
+"""Tool calls, in the forms that templates teach a model to write.
 
-    Qwen2/3   <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>
-    Qwen3.5   <tool_call><function=add><parameter=a>1</parameter></function></tool_call>
-    Gemma 4   <|tool_call>call:add{a:1,unit:<|"|>cm<|"|>}<tool_call|>
+    Qwen2/3    <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>
+    Qwen3.5    <tool_call><function=add><parameter=a>1</parameter></function></tool_call>
+    GLM        <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
+    Gemma 4    <|tool_call>call:add{a:1,unit:<|"|>cm<|"|>}<tool_call|>
+    Llama 3    {"name": "add", "parameters": {"a": 1}}
+    Mistral    [TOOL_CALLS]add[ARGS]{"a": 1}, or [TOOL_CALLS][{"name": "add", "arguments": {"a": 1}}]
+    DeepSeek   <calls begin><call begin>add<sep>{"a": 1}<call end><calls end>; V3 and R1 put the JSON in a fence
 
-A call counts only if it is whole, well formed and names a tool that was offered. Anything else stays in the text.
+The readers forgive a slip that leaves no doubt about the call. Each takes a JSON object in place of the arguments.
 """
 
-import hashlib
-import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
-Schemas = Mapping[str, Mapping[str, Any]]  # tool name -> parameter name -> JSON schema
+from dotspec.chat.calls import Calls, ToolForm
+from dotspec.chat.scanner import BLANK, Reading, Scanner, Write, read_whole
+from dotspec.chat.schemas import argument_types, typed
+from dotspec.chat.values import QUOTES, dump, escaping, read_items, read_string, read_value
 
-
-class _Cursor:
-    """A place in the text. Reading skips whitespace first, and raises ValueError on anything unexpected."""
-
-    def __init__(self, text: str, at: int) -> None:
-        self.text, self.at = text, at
-
-    def accept(self, pattern: str) -> re.Match[str] | None:
-        match = re.compile(rf"\s*(?:{pattern})", re.DOTALL).match(self.text, self.at)
-        if match:
-            self.at = match.end()
-        return match
-
-    def expect(self, pattern: str) -> re.Match[str]:
-        if match := self.accept(pattern):
-            return match
-        raise ValueError(f"expected {pattern}")
-
-    def json(self) -> Any:
-        value, self.at = json.JSONDecoder(strict=False).raw_decode(self.text, self.expect("").end())
-        return value
+CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEPARATOR = (
+    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+_KEYS = [f"{q}{key}{q}" for key in ("name", "arguments", "parameters", "function", "type", "id") for q in "\"'"]
+_END_OF_CALL = ("</tool_call>", "<tool_call>")
 
 
-@dataclass(frozen=True)
-class ToolForm:
-    opener: str
-    closer: str
-    read: Callable[[_Cursor, Schemas], tuple[Any, Any]]  # the name and arguments between the two
+def _read_name(scanner: Scanner) -> Reading[str]:
+    yield from scanner.run(BLANK)
+    return (yield from scanner.run(r"[^\n<>\[{]")).strip(" \t\r\"'")
 
 
-def _read_json(cursor: _Cursor, schemas: Schemas) -> tuple[Any, Any]:
-    call = cursor.json()
-    if not isinstance(call, dict) or call.keys() - {"name", "arguments"}:
-        raise ValueError("not a call")
-    arguments = call.get("arguments", {})
-    return call.get("name"), json.loads(arguments) if isinstance(arguments, str) else arguments
+def _read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
+    """A JSON object, or a string that holds one."""
+    start = yield from scanner.expect("{", '"', "null")
+    if start == "{":
+        yield from read_items(scanner, calls.write, start)
+    elif start == '"' and (text := (yield from read_string(scanner, start))):
+        read_whole(text, lambda inner: _read_arguments(inner, calls))
+    else:
+        calls.write("{}")
 
 
-def _read_xml(cursor: _Cursor, schemas: Schemas) -> tuple[Any, Any]:
-    name, arguments = cursor.expect(r"<function=([^>\n]+)>")[1], {}
-    while not cursor.accept("</function>"):
-        key, text = cursor.expect(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>").groups()
-        if "\n<parameter=" in text:
-            raise ValueError("a parameter was left open")
-        arguments[key] = _typed(text, schemas.get(name, {}).get(key))
-    return name, arguments
+def _read_members(scanner: Scanner, calls: Calls, wrapped: bool = False) -> Reading[bool]:
+    """A call as JSON, after its opening brace and up to its closing one. True if it had arguments."""
+    found = False
+    while True:
+        key = (yield from scanner.expect(*_KEYS))[1:-1]
+        yield from scanner.expect(":")
+        if key in ("arguments", "parameters") and not found:
+            yield from _read_arguments(scanner, calls)
+            found = True
+        elif key == "function" and not (wrapped or found) and (yield from scanner.accept("{")):
+            found = yield from _read_members(scanner, calls, wrapped=True)
+            yield from scanner.expect("}")
+        elif key in ("name", "function"):
+            calls.begin((yield from read_string(scanner, (yield from scanner.expect(*QUOTES)))))
+        else:
+            yield from read_value(scanner, len, closer="}")
+        if not (yield from scanner.accept(",")):
+            return found
 
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # how the template prints earlier calls
+def _read_list(scanner: Scanner, calls: Calls) -> Reading[None]:
+    """Calls as JSON, after the opening bracket."""
+    while True:
+        yield from scanner.expect("{")
+        if not (yield from _read_members(scanner, calls)):
+            calls.write("{}")
+        yield from scanner.expect("}")
+        calls.end()
+        if not (yield from scanner.accept(",")):
+            yield from scanner.accept("]")
+            return
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """This form quotes nothing, so only the schema can tell the number 7 from the string "7"."""
-    try:
-        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
-        json.dumps(value, allow_nan=False)
-    except ValueError:
-        return text
-    types = _types(schema)
-    fits = type(value) in types or (type(value) is int and float in types)
-    return text if str in types and (isinstance(value, str) or not fits) else value
+def _close(scanner: Scanner, calls: Calls, closer: str, *openers: str) -> Reading[None]:
+    """A model may leave the closer out before its next call, or at the end of its reply."""
+    if not (yield from scanner.accept(closer)) and not (yield from scanner.ahead(openers)):
+        raise ValueError("the call was left open")
+    calls.end()
 
 
-_JSON_TYPES = {
-    "string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict, "null": type(None)
-}  # fmt: skip
+def _read_unquoted(
+    scanner: Scanner,
+    calls: Calls,
+    opener: str,
+    key_closer: str,
+    read_text: Callable[[Write], Reading[None]],
+) -> Reading[None]:
+    """Arguments between tags, where a string is written as it is and anything else as JSON."""
+    if (yield from scanner.accept("{")):
+        return (yield from read_items(scanner, calls.write, "{"))
+    separator = ""
+    calls.write("{")
+    while (yield from scanner.accept(opener)):
+        key = (yield from scanner.run(r"[^<>\n]")).strip(" \"'")
+        yield from scanner.expect(key_closer)
+        calls.write(f"{separator}{dump(key)}: ")
+        separator, types = ", ", argument_types(calls.parameters, key)
+        if types == {str}:
+            calls.write('"')
+            yield from read_text(escaping(calls.write))
+            calls.write('"')
+        else:
+            parts: list[str] = []
+            yield from read_text(parts.append)
+            calls.write(typed("".join(parts), types))
+    calls.write("}")
 
 
-def _types(schema: Any) -> set[type]:
-    """The Python types that a schema names; none if it does not say."""
-    if not isinstance(schema, Mapping):
-        return set()
-
-    def listed(key: str) -> list[Any]:
-        value = schema.get(key, [])
-        return value if isinstance(value, list) else [value]
-
-    types = {kind for name, kind in _JSON_TYPES.items() if name in listed("type")}
-    types.update(type(value) for value in listed("enum") + listed("const"))
-    return types.union(*map(_types, listed("anyOf") + listed("oneOf")))
-
-
-def _read_gemma(cursor: _Cursor, schemas: Schemas) -> tuple[Any, Any]:
-    return cursor.expect(r"call:([^{\s]+)")[1], _gemma_value(cursor)
-
-
-_GEMMA_STRING = r'<\|"\|>(.*?)<\|"\|>'
+def _read_parameter(scanner: Scanner, calls: Calls, write: Write) -> Reading[None]:
+    """A tag ends the value only if the rest of a call follows it, so a value may hold any of them."""
+    yield from scanner.take("\n")
+    markers = ("\n</parameter>", "</parameter>", "\n</function>", "\n<parameter=")
+    while marker := (yield from scanner.until(markers, write)):
+        if marker.endswith("</parameter>"):
+            for follower in ([("<parameter=", "</tool_call>")], [("</function>",), (*_END_OF_CALL, "<function=")]):
+                if (yield from scanner.ahead(*follower)):
+                    return
+        else:  # </parameter> may have been left out
+            keys = tuple(f"{key}>" for key in calls.parameters.get("properties", ()))
+            if (yield from scanner.ahead(keys if marker == "\n<parameter=" else _END_OF_CALL)):
+                return scanner.unread(marker)
+        write(marker)
+    raise ValueError("a parameter was left open")
 
 
-def _gemma_value(cursor: _Cursor) -> Any:
-    """JSON, except that keys go bare and strings sit between two <|"|> tokens, with no escapes."""
-    if string := cursor.accept(_GEMMA_STRING):
-        return string[1]
-    if cursor.accept(r"\["):
-        return _separated(cursor, _gemma_value, r"\]")
-    if cursor.accept(r"\{"):
-        return dict(_separated(cursor, _gemma_member, r"\}"))
-    return None if cursor.accept("None") else cursor.json()
+def _read_qwen(scanner: Scanner, calls: Calls) -> Reading[None]:
+    """Models of either generation sometimes write the other's form."""
+    yield from scanner.take("<tool_call>")
+    fenced = yield from scanner.accept("```json")
+    start = yield from scanner.expect("<function=", "{", "[")
+    if start == "[":
+        yield from _read_list(scanner, calls)
+        yield from scanner.accept("</tool_call>")
+        return
+    if start == "{":
+        if not (yield from _read_members(scanner, calls)):
+            calls.write("{}")
+        yield from scanner.run(r"[\s}`]" if fenced else r"[\s}]")  # a brace too many or too few
+    else:
+        calls.begin((yield from _read_name(scanner)))
+        yield from scanner.expect(">")
+        yield from _read_unquoted(scanner, calls, "<parameter=", ">", partial(_read_parameter, scanner, calls))
+        if not (yield from scanner.accept("</function>")):
+            yield from scanner.expect("</tool_call>")
+            return calls.end()
+    yield from _close(scanner, calls, *_END_OF_CALL, "<function=")
 
 
-def _gemma_member(cursor: _Cursor) -> tuple[str, Any]:
-    key = cursor.accept(_GEMMA_STRING) or cursor.expect(r'"?([^:,{}<"]+)"?')
-    cursor.expect(":")
-    return key[1].strip(), _gemma_value(cursor)
+def _read_glm(scanner: Scanner, calls: Calls) -> Reading[None]:
+    def read_text(write: Write) -> Reading[None]:
+        yield from scanner.expect("<arg_value>")
+        while marker := (yield from scanner.until(("</arg_value>",), write)):
+            if (yield from scanner.ahead(("<arg_key>", *_END_OF_CALL))):
+                return
+            write(marker)
+        raise ValueError("a value was left open")
+
+    yield from scanner.expect("<tool_call>")
+    calls.begin((yield from _read_name(scanner)))
+    yield from _read_unquoted(scanner, calls, "<arg_key>", "</arg_key>", read_text)
+    yield from _close(scanner, calls, *_END_OF_CALL)
 
 
-def _separated(cursor: _Cursor, read: Callable[[_Cursor], Any], closer: str) -> list[Any]:
-    items: list[Any] = []
-    while not cursor.accept(closer):
-        if items:
-            cursor.expect(",")
-        items.append(read(cursor))
-    return items
+def _read_gemma(scanner: Scanner, calls: Calls) -> Reading[None]:
+    yield from scanner.expect("<|tool_call>")
+    yield from scanner.accept("call:")
+    calls.begin((yield from _read_name(scanner)))
+    yield from _read_arguments(scanner, calls)
+    yield from _close(scanner, calls, "<tool_call|>", "<|tool_call>")
 
 
-QWEN_JSON = ToolForm("<tool_call>", "</tool_call>", _read_json)
-QWEN_XML = ToolForm("<tool_call>", "</tool_call>", _read_xml)
-GEMMA = ToolForm("<|tool_call>", "<tool_call|>", _read_gemma)
+def _read_llama(scanner: Scanner, calls: Calls) -> Reading[None]:
+    """Nothing need mark a call, so it takes a tool's name and its parameters to tell one from other JSON."""
+    yield from scanner.take("<|python_tag|>")
+    yield from scanner.expect("{")
+    if not (yield from _read_members(scanner, calls)):
+        raise ValueError("no parameters")
+    yield from scanner.expect("}")
+    calls.end()
+    yield from scanner.accept(";")
+
+
+def _read_mistral(scanner: Scanner, calls: Calls) -> Reading[None]:
+    yield from scanner.expect("[TOOL_CALLS]")
+    if (yield from scanner.accept("[")):
+        return (yield from _read_list(scanner, calls))
+    calls.begin((yield from _read_name(scanner)))
+    if (yield from scanner.accept("[CALL_ID]")):
+        yield from _read_name(scanner)
+    yield from scanner.accept("[ARGS]")
+    yield from _read_arguments(scanner, calls)
+    calls.end()
+
+
+def _read_deepseek(scanner: Scanner, calls: Calls) -> Reading[None]:
+    yield from scanner.take(CALLS_BEGIN)
+    yield from scanner.expect(CALL_BEGIN)
+    name = yield from _read_name(scanner)
+    yield from scanner.expect(SEPARATOR)
+    calls.begin((yield from _read_name(scanner)).removesuffix("```json") or name)  # V3 writes "function" first
+    yield from scanner.accept("```json")
+    yield from _read_arguments(scanner, calls)
+    yield from scanner.accept("```")
+    yield from _close(scanner, calls, CALL_END, CALL_BEGIN, CALLS_END)
+    yield from scanner.accept(CALLS_END)
+
+
+QWEN_JSON = ToolForm("qwen-json", ("<tool_call>",), _read_qwen)
+QWEN_XML = ToolForm("qwen-xml", ("<tool_call>", "<function="), _read_qwen)
+GLM = ToolForm("glm", ("<tool_call>",), _read_glm)
+GEMMA = ToolForm("gemma", ("<|tool_call>",), _read_gemma)
+LLAMA = ToolForm("llama", ("<|python_tag|>", "{"), _read_llama)
+MISTRAL = ToolForm("mistral", ("[TOOL_CALLS]",), _read_mistral)
+MISTRAL_LIST = ToolForm("mistral-list", ("[TOOL_CALLS]",), _read_mistral)
+DEEPSEEK = ToolForm("deepseek", (CALLS_BEGIN, CALL_BEGIN), _read_deepseek)
+DEEPSEEK_FENCED = ToolForm("deepseek-fenced", (CALLS_BEGIN, CALL_BEGIN), _read_deepseek)
+
+_SIGNS = [  # the first form whose every sign is in a template's source is the one that it teaches
+    (GEMMA, "<|tool_call>"),
+    (GLM, "<tool_call>", "<arg_key>"),
+    (None, "<tool_calls>"),
+    (QWEN_XML, "<tool_call>", "<function="),
+    (QWEN_JSON, "<tool_call>"),
+    (MISTRAL, "[TOOL_CALLS]", "[ARGS]"),
+    (MISTRAL_LIST, "[TOOL_CALLS]"),
+    (DEEPSEEK_FENCED, SEPARATOR, "```json"),
+    (DEEPSEEK, SEPARATOR),
+    (LLAMA, "ipython", '"parameters": '),
+]
 
 
 def find_tool_form(template: str) -> ToolForm | None:
-    """The form that a template's source spells out, if it is one of ours."""
-    if GEMMA.opener in template:
-        return GEMMA
-    other_form = "<arg_key>" in template or "<tool_calls>" in template  # GLM and others reuse the tags
-    if other_form or "<tool_call>" not in template:
-        return None
-    return QWEN_XML if "<function=" in template else QWEN_JSON
-
-
-def extract_calls(text: str, form: ToolForm, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
-    """The text without its calls and the whitespace that led up to each, and the calls in OpenAI's shape."""
-    functions = [tool["function"] for tool in tools]
-    schemas = {function["name"]: function.get("parameters", {}).get("properties", {}) for function in functions}
-    kept, calls, done = "", [], 0
-    for opener in re.finditer(re.escape(form.opener), text):
-        if opener.start() < done:  # inside an argument of the call before
-            continue
-        cursor = _Cursor(text, opener.end())
-        if function := _read_call(cursor, form, schemas):
-            digest = hashlib.sha256(text[: cursor.at].encode()).hexdigest()
-            calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": function})
-            kept, done = kept + text[done : opener.start()].rstrip(), cursor.at
-    rest = text[done:]
-    return kept + ("" if calls and rest.isspace() else rest), calls
-
-
-def _read_call(cursor: _Cursor, form: ToolForm, schemas: Schemas) -> dict[str, str] | None:
-    try:
-        name, arguments = form.read(cursor, schemas)
-        cursor.expect(re.escape(form.closer))
-        encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        encoded.encode()  # an escape may have spelled a lone surrogate
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(name, str) and name in schemas and isinstance(arguments, dict):
-        return {"name": name, "arguments": encoded}
-    return None
+    return next((form for form, *signs in _SIGNS if all(sign in template for sign in signs)), None)

@@ -6,13 +6,21 @@ Decoding joins the tokens' bytes. The encoder is the costly part, and is built w
 
 import operator
 import re
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, cached_property
+from itertools import groupby
 from typing import Any
 
-from dotspec.errors import ModelError, RequestError
+from dotspec.errors import ContextError, ModelError, RequestError
 from dotspec.tokenizer.encoders import Encoder, build_encoder
 from dotspec.tokenizer.vocabulary import CONTROL, UNUSED, USER_DEFINED, Vocabulary
+
+# Put after a character, this keeps any special token from matching across it, and is then taken out. Digits pass
+# unchanged through whatever a chat template does to text, and no text holds these by chance.
+SHIELD = f"{secrets.randbelow(10**20):020}"
+_SLICE = 1 << 14  # characters that are counted at a time
+_SLACK = 64  # tokens that cutting a text in two may add
 
 
 class Tokenizer:
@@ -29,22 +37,69 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
+    def encode(self, text: str, *, special: bool = True, limit: int | None = None) -> list[int]:
         """Token ids, with no BOS. `special=False` reads control tokens as text; user-defined ones always match."""
+        text = self.join([text], limit)
         return self._encode(text, self._any_special if special else self._user_defined, self.encode_ordinary)
 
     def encode_ordinary(self, text: str) -> list[int]:
         """Token ids of a stretch of running text: no special token is matched and no space is put in front."""
         return self._encoder(text)
 
-    def prompt(self, text: str) -> list[int]:
+    def encode_running(self, text: str) -> list[int]:
+        """The same, but special tokens are matched."""
+        parts = self._any_special.split(text)
+        return [t for i, part in enumerate(parts) for t in ([self.specials[part]] if i % 2 else self._encoder(part))]
+
+    def prompt(self, text: str, limit: int | None = None) -> list[int]:
         """Token ids that start with exactly one BOS if the model wants one, whether or not the text spells it."""
-        return self.prompts([text])[0]
+        return self.prompts([self.join([text], limit)])[0]
 
     def prompts(self, texts: Iterable[str]) -> list[list[int]]:
         """`prompt` of each text. A stretch that recurs, as in variants of one conversation, is encoded once."""
         encoder = cache(self.encode_ordinary)
         return [self._with_bos(self._encode(text, self._any_special, encoder)) for text in texts]
+
+    def join(self, parts: Iterable[str], limit: int | None) -> str:
+        """The parts as one text. Raises ContextError, and reads no further, once that surely passes `limit` tokens.
+
+        Encoding takes a hundred times a text's size in memory, so a long one is first counted in slices.
+        """
+        counted, waiting, length, tokens = [], [], 0, 0
+        for part in parts:
+            if not isinstance(part, str):
+                raise RequestError(f"Text must be a string, not {type(part).__name__}.")
+            waiting.append(part)
+            length += len(part)
+            if limit is not None and length > max(_SLICE, limit - tokens):
+                counted.append(text := "".join(waiting))
+                waiting, length = [], 0
+                for at in range(0, len(text), _SLICE):
+                    tokens += len(self.encode(text[at : at + _SLICE])) - _SLACK
+                    if tokens > limit:
+                        raise ContextError(
+                            f"The prompt has more than {limit:,} tokens, which is all that the context or the limit on "
+                            "prompts has room for. Shorten it."
+                        )
+        return "".join(counted + waiting)
+
+    def shield(self, is_marker: Callable[[str], bool]) -> Callable[[str], str]:
+        """A function that makes control tokens in a text encode as plain text, and the user-defined ones so chosen."""
+        control = set(self._vocabulary.of_type(CONTROL))
+        markers = {text for text, token in self.specials.items() if token in control or is_marker(text)}
+        start = re.compile(f"(?={_branches(sorted(markers))})(?s:.)")
+        beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        longest = max(map(len, beginnings), default=0)
+
+        def shielded(text: str) -> str:
+            text = start.sub(rf"\g<0>{SHIELD}", text)
+            end = len(text.rstrip())  # whatever comes after the text could complete a marker
+            for at in reversed(range(max(0, end - longest), end)):
+                if text[at:end] in beginnings:
+                    text = text[: at + 1] + SHIELD + text[at + 1 :]
+            return text
+
+        return shielded
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, special tokens included. Bytes that are not UTF-8 become U+FFFD."""
@@ -88,19 +143,24 @@ class Tokenizer:
         return texts
 
     def _encode(self, text: str, specials: re.Pattern[str], encoder: Encoder) -> list[int]:
-        if not isinstance(text, str):
-            raise RequestError(f"Text must be a string, not {type(text).__name__}.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(f"The text is not valid Unicode: character {error.start} is a lone surrogate.") from None
+            raise RequestError(f"The text is not valid Unicode: {text[error.start]!r} is a lone surrogate.") from None
         tokens: list[int] = []
         for i, part in enumerate(specials.split(text)):  # ordinary text at even places, special tokens at odd ones
             if i % 2:
                 tokens.append(self.specials[part])
             elif part:
-                tokens += encoder(" " + part if self._vocabulary.space_prefix else part)
+                ids = encoder((" " if self._vocabulary.space_prefix else "") + part.replace(SHIELD, ""))
+                tokens += self._unmerged(ids) if SHIELD in part else ids
         return tokens
+
+    def _unmerged(self, ids: list[int]) -> Iterable[int]:
+        """In some vocabularies the merges can put a special token together again."""
+        for token in ids:
+            characters = self._vocabulary.tokens[token] if token in self.special_ids else ""
+            yield from [t for character in characters for t in self.encode_ordinary(character)] or [token]
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         if not self.add_bos or self.bos is None:
@@ -123,4 +183,12 @@ class Tokenizer:
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern that captures the longest of the texts, and never matches if there are none."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+    return re.compile(f"({_branches(sorted(texts))})(?!{SHIELD})")
+
+
+def _branches(texts: list[str], depth: int = 16) -> str:
+    """Sorted texts as a tree of alternatives, so that a thousand of them cost a search little more than one."""
+    if len(texts) < 2 or not depth:
+        return "|".join(map(re.escape, reversed(texts))) if texts else "(?!)"
+    groups = [(first, [text[1:] for text in group]) for first, group in groupby(texts, lambda text: text[:1])]
+    return "|".join(f"{re.escape(first)}(?:{_branches(rests, depth - 1)})" for first, rests in reversed(groups))

@@ -3,18 +3,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dotspec.chat import Reply, ReplyForm
-from dotspec.chat.tools import QWEN_JSON, extract_calls
+from dotspec.chat.calls import CallRules
+from dotspec.chat.tools import QWEN_JSON
 from dotspec.tokenizer import Tokenizer
 from tests.fixtures.vocabularies import THINK, byte_level
 
 TOKENIZER = Tokenizer(byte_level(["abc", "\n\n", "</", ">\n"], user=THINK, padding=2))
 OPTIONAL, OPENED = ReplyForm(THINK), ReplyForm(THINK, opened=True)
 GEMMA = ReplyForm(("<|channel>thought", "<channel|>"))
-TOOLS = ({"function": {"name": "f"}},)
+RULES = CallRules(QWEN_JSON, {"f": {}})
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 
 
-def read(tokens, form, stop=()):
+def read(tokens, form, stop=(), cut=False):
     """The finished reply and the number of tokens that it took. Checks that the stream joins to the same."""
     reply, chunks = Reply(TOKENIZER, form, stop), []
     for token in tokens:
@@ -23,7 +24,7 @@ def read(tokens, form, stop=()):
         if stopped:
             break
     count = len(chunks)
-    reply.finish()
+    reply.finish(cut)
     chunks.append(reply.take())
     assert tuple(map("".join, zip(*chunks, strict=True))) == (reply.text, reply.reasoning)
     return reply, count
@@ -44,7 +45,18 @@ def test_raw_text_is_the_decoded_tokens_even_with_invalid_bytes(tokens):
         (OPTIONAL, " Yes <think>a</think>", " Yes <think>a</think>", ""),
         (OPTIONAL, "\n<thin", "\n<thin", ""),
         (OPTIONAL, "<think>\n\n</think>\n\nYes", "Yes", ""),
-        (OPENED, "a < b\n</think>\n\nYes</think>", "Yes</think>", "a < b"),
+        (OPENED, "a < b\n</think>\n\nYes</think>", "Yes", "a < b"),
+        (OPENED, "a</think>\n\n</think>\n\n<think>b</think>\nYes", "Yes", "a\nb"),
+        (OPENED, "a</think>Yes.\n<think>\nb\n</think>\nNo.", "Yes.\n\nNo.", "a\nb"),
+        (OPENED, "a</think>Use </think> or\n```\n<think>\n```", "Use </think> or\n```\n<think>\n```", "a"),
+        (ReplyForm(THINK, closed=True), "<think>a</think>\n\nYes", "Yes", "a"),
+        (ReplyForm(THINK, closed=True), "\n</think>\n\nYes", "Yes", ""),
+        (ReplyForm(THINK, closed=True), "  Yes ", "  Yes ", ""),
+        (ReplyForm(THINK, opened=True, continued=True), " on</think> Yes", "Yes", " on"),
+        (ReplyForm(THINK, verbatim=True), "<think>a</think>Yes</think>", "Yes</think>", "a"),
+        (GEMMA, "<|channel><|channel>thought\nhm<channel|>Yes", "Yes", "hm"),
+        (GEMMA, "Yes<|channel>thought\n<channel|><channel|>", "Yes", ""),
+        (GEMMA, "Yes,<|channel>thought\nhm<channel|> no<channel|>", "Yes, no", "hm"),
         (OPENED, "cut off </thi", "", "cut off </thi"),
         (ReplyForm(THINK, opened=True, trim_answer=False), "hm</think> Yes", " Yes", "hm"),
         (GEMMA, "<|channel>thought\nhm\n<channel|>Yes", "Yes", "hm"),
@@ -57,7 +69,7 @@ def test_thinking_is_kept_apart_however_its_markers_are_spelled(encode, form, wr
 
 
 @seeded
-@given(st.text("abcé", max_size=12), st.lists(st.text("abcé", min_size=1, max_size=3), max_size=3))
+@given(st.text("abcé", max_size=20), st.lists(st.text("abcé", min_size=1, max_size=5), max_size=6))
 def test_the_earliest_stop_ends_the_reply_at_the_token_that_completes_it(written, stops):
     tokens = TOKENIZER.encode(written)
     expected = written, len(tokens)
@@ -68,6 +80,13 @@ def test_the_earliest_stop_ends_the_reply_at_the_token_that_completes_it(written
             break
     reply, count = read(tokens, ReplyForm(), stops)
     assert (reply.text, count) == expected
+    assert written.startswith(reply.text + reply.stop_string) if found else reply.stop_string is None
+
+
+def test_long_stops_are_held_and_released_in_one_piece():
+    written, stops = "a" * 3000, ["a" * 2000 + "b", "a" * 999 + "c" * 10**6]
+    assert read(TOKENIZER.encode(written + "d"), ReplyForm(), stops)[0].text == written + "d"
+    assert read(TOKENIZER.encode(written + "b"), ReplyForm(), stops)[0].text == "a" * 1000
 
 
 def test_stops_spare_the_thinking():
@@ -86,18 +105,33 @@ def test_only_what_is_unsettled_is_held_back():
 CALL = '<tool_call>{"name": "f"}</tool_call>'
 
 
-@seeded
-@given(st.lists(st.sampled_from([*THINK, CALL, "<tool_call>", "<tool", "<", " ", "\n", "é", "x", "x<t"]), max_size=9))
-def test_a_stream_with_thinking_and_calls_equals_reading_the_whole(parts):
-    written = answer = "".join(parts)
-    thought = ""
-    if written.lstrip().startswith("<think>"):
-        thought, _, answer = (part.lstrip() for part in written.lstrip()[len("<think>") :].partition("</think>"))
-    expected = extract_calls(answer.partition("x<t")[0], QWEN_JSON, TOOLS)
-    reply, _ = read(TOKENIZER.encode(written), ReplyForm(THINK, False, QWEN_JSON, TOOLS), ["x<t"])
-    assert (reply.text, reply.tool_calls, reply.reasoning) == (*expected, thought.strip())
+@pytest.mark.parametrize(
+    ("written", "cut", "calls", "reasoning"),
+    [
+        (f"Hm.\n\n{CALL}\n{CALL}\n", False, 2, "Hm."),
+        (f"Say {CALL} or\n{CALL}", False, 1, f"Say {CALL} or"),
+        (f"Hm. {CALL}", True, 0, f"Hm. {CALL}"),
+        (f"Hm. {CALL} No.", False, 0, f"Hm. {CALL} No."),
+        (f"Hm. {CALL}\n</think>", False, 0, f"Hm. {CALL}"),
+        (f'Hm. <tool_call>{{"name": "f</think>{CALL}', False, 1, 'Hm. <tool_call>{"name": "f'),
+    ],
+)
+def test_a_call_in_a_thought_counts_only_if_the_model_ends_on_it(written, cut, calls, reasoning):
+    reply, _ = read(TOKENIZER.encode(written), ReplyForm(THINK, opened=True, calls=RULES), cut=cut)
+    assert (reply.text, len(reply.tool_calls), reply.reasoning) == ("", calls, reasoning)
 
 
-def test_calls_are_read_only_when_tools_were_given():
-    reply, _ = read(TOKENIZER.encode(CALL), ReplyForm(tool_form=QWEN_JSON))
-    assert (reply.text, reply.tool_calls) == (CALL, [])
+def test_calls_are_read_only_when_tools_were_given_and_never_inside_a_constrained_answer():
+    for form, written in (OPTIONAL, CALL), (ReplyForm(calls=RULES, verbatim=True), f"['{CALL}']"):
+        reply, _ = read(TOKENIZER.encode(written), form)
+        assert (reply.text, reply.tool_calls) == (written, [])
+
+
+def test_one_call_ends_the_reply_if_no_more_are_wanted():
+    reply, count = read(TOKENIZER.encode(CALL * 2), ReplyForm(calls=CallRules(QWEN_JSON, {"f": {}}, parallel=False)))
+    assert (reply.text, len(reply.tool_calls), count) == ("", 1, len(TOKENIZER.encode(CALL)))
+
+
+def test_thinking_tokens_include_the_markers():
+    reply, _ = read(TOKENIZER.encode("<think>xy</think>Yes"), OPTIONAL)
+    assert reply.thinking_tokens == 4
