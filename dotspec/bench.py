@@ -1,4 +1,4 @@
-"""What speculation does on this machine: plain decoding beside every drafter that the engine has.
+"""What speculation does on this machine: plain decoding beside each drafter alone, and beside all of them together.
 
 The modes take turns on each prompt, so a busy moment falls on all of them alike, and repeats are reduced to medians.
 Load the engine with `cache_bytes=0`, or the prompts are not read again and have no speed to measure.
@@ -16,6 +16,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from dotspec.decoders.choice import available_drafters
 from dotspec.engine import Engine
 from dotspec.errors import RequestError
 from dotspec.kernels.isa import ISA
@@ -76,7 +77,8 @@ def run_bench(
     name = file.text("general.name", file.path.stem)
     is_fable = prompts is None and name.startswith("fable")
     named = _named(FABLE_PROMPTS if is_fable else PROMPTS if prompts is None else prompts)
-    modes = ["plain", *["mtp"] * engine.model.supports_mtp, *["model"] * bool(engine.draft_model), "lookup"]
+    drafters = available_drafters(engine.model, engine.draft_model)
+    modes = ["plain", *drafters, *["auto"] * (len(drafters) > 1)]
 
     runs: dict[str, dict[str, list[Run]]] = {mode: {key: [] for key in named} for mode in modes}
     turns = list(itertools.product(range(1 + repeats), named, modes))

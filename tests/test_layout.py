@@ -19,8 +19,8 @@ ORDER = """
     convert hub engine __init__
     bench train server cli __main__
 """.split()  # noqa: SIM905 (grouped by line)
-EXTRAS = {"fastapi", "uvicorn", "prometheus_client", "llguidance", "ray"}
-ORACLES = {"torch", "transformers", "llama_cpp", "safetensors", "tests"}
+EXTRAS = {"fastapi", "uvicorn", "prometheus_client", "llguidance", "ray", "torch"}
+ORACLES = {"transformers", "llama_cpp", "safetensors", "tests"}
 
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
@@ -76,9 +76,14 @@ def test_oracles_are_never_imported(imports):
     assert not ORACLES & {name.split(".")[0] for names in imports.values() for name in names}
 
 
+def test_only_the_training_itself_imports_torch(imports):
+    users = {module for module, names in imports.items() if any(name.split(".")[0] == "torch" for name in names)}
+    assert users == {f"dotspec.train.{name}" for name in ("network", "fitting")}
+
+
 @pytest.mark.parametrize(
     ("statement", "unwanted"),
-    [("import dotspec", EXTRAS | {"numba"}), ("import dotspec; dotspec.load, dotspec.decoders", EXTRAS)],
+    [("import dotspec", EXTRAS | {"numba"}), ("import dotspec.train; dotspec.load, dotspec.decoders", EXTRAS)],
 )
 def test_importing_loads_no_extra_and_compiles_nothing(tmp_path, statement, unwanted):
     program = f"{statement}; import sys; print(*sys.modules)"

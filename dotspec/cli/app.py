@@ -15,6 +15,7 @@ from dotspec.cli.flags import with_groups
 from dotspec.cli.inspect import inspect
 from dotspec.cli.run import run
 from dotspec.cli.serve import serve
+from dotspec.cli.train_head import train_head
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, run, chat, batch, inspect, bench, convert, serve):
+for command in (demo, run, chat, batch, inspect, bench, convert, train_head, serve):
     app.command()(with_groups(command))
 
 

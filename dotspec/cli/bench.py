@@ -15,6 +15,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Time everything so many times, and take medians.")] = 1,
     as_json: flags.Json = False,
     draft: flags.Draft = None,
+    head: flags.Head = None,
     threads: flags.Threads = None,
     draft_tokens: flags.DraftTokens = None,
     draft_vocab: flags.DraftVocab = None,
@@ -25,7 +26,8 @@ def bench(
 
     options = flags.Generation(draft_tokens=draft_tokens, draft_vocab=draft_vocab, temperature=temperature).options()
     named = None if prompts is None else inputs.read_prompts(prompts)
-    with session.load(model, draft=draft, threads=threads, cache_bytes=0) as engine, terminal.progress("Timing") as bar:
+    loading: dict[str, Any] = {"draft": draft, "head": head, "threads": threads, "cache_bytes": 0}
+    with session.load(model, **loading) as engine, terminal.progress("Timing") as bar:
         result = run_bench(engine, named, max_tokens=max_tokens, repeats=repeats, progress=bar, **options)
     if as_json:
         terminal.write_json(result)

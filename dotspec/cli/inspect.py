@@ -17,19 +17,21 @@ _DRAFTERS = {
 def inspect(
     model: flags.Model,
     draft: flags.Draft = None,
+    head: flags.Head = None,
     context: Annotated[int | None, typer.Option(help="Estimate memory for so many tokens. By default, 4096.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Say what a file is, how it can speculate, and how much memory it needs."""
     from dotspec.engine import inspection
 
-    report = inspection.inspect(model, draft, context)
+    report = inspection.inspect(model, draft, context, head)
     if as_json:
         terminal.write_json(report)
     else:
         terminal.write_table(_file_rows(report) + (_running_rows(report) if report["runs"] else []))
     if report["kind"] != "model" and draft is None:  # a sound drafter is no fault
-        terminal.note("To see whether it fits a model: dotspec inspect MODEL --draft THIS_FILE")
+        flag = "--head" if report["trained_head"] else "--draft"
+        terminal.note(f"To see whether it fits a model: dotspec inspect MODEL {flag} THIS_FILE")
     elif not report["runs"]:
         terminal.error(report["problem"])
         raise typer.Exit(1)
@@ -53,9 +55,24 @@ def _file_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     if report["kind"] == "model":
         rows.append(("Chat", "has a template" if report["chat_template"] else "no template; use --raw or give one"))
-    if draft := report["draft"]:
-        rows.append(("Drafter", f"{draft['name']}: {_kind(draft)} ({size(draft['file_bytes'])})"))
+    rows += _card_rows(report["trained_head"])
+    for label, other in ("Drafter", report["draft"]), ("Head", report["head"]):
+        if other:
+            rows.append((label, f"{other['name']}: {_kind(other)} ({size(other['file_bytes'])})"))
+            rows += _card_rows(other["trained_head"])
     return [row for row in rows if row[1]]
+
+
+def _card_rows(card: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if card is None:
+        return []
+    minutes = (card["writing_seconds"] + card["training_seconds"]) / 60
+    return [
+        ("Format", f"version {card['format_version']}"),
+        ("Trained on", f"{card['model_name']}, for {minutes:.1f} minutes and {card['tokens_written']:,} tokens"),
+        ("Acceptance", f"{', '.join(f'{share:.0%}' for share in card['acceptance'])} by position, on held-out chats"),
+        ("Favourites", f"{len(card['favourites']):,} tokens worth drafting"),
+    ]
 
 
 def _kind(file: dict[str, Any]) -> str:

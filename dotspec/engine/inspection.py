@@ -5,6 +5,7 @@ The model is wired exactly as `load` wires it, so the verdict is `load`'s own. N
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Sized
@@ -19,7 +20,7 @@ from dotspec.engine.scheduler import SNAPSHOT_EVERY
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.tape import Backend
-from dotspec.models import ASSISTANTS, CHUNK
+from dotspec.models import ASSISTANTS, CHUNK, trained_head
 from dotspec.options import whole_number
 
 SHORT, USUAL = 128, 4096  # tokens: a question with its answer, and the length assumed when none is given
@@ -31,16 +32,20 @@ ACTIVATIONS = 8  # float32 buffers, each as wide as the widest layer
 TABLE_BASE, TABLE_PER_TOKEN = 24 << 20, 32 << 10  # embeddings stay in the file, and count as their pages are touched
 
 
-def inspect(model: Source, draft: Source | None = None, context: int | None = None) -> dict[str, Any]:
+def inspect(
+    model: Source, draft: Source | None = None, context: int | None = None, head: Source | None = None
+) -> dict[str, Any]:
     """docs/CLI.md describes the result. A sound GGUF file that cannot be run is described too, with its `problem`."""
     context = context if context is None else whole_number("context", context, 1)
     file = GGUFFile(hub.resolve(model))
-    report = _describe(file) | {"draft": None if draft is None else _describe(GGUFFile(hub.resolve(draft)))}
+    report = _describe(file)
+    for key, source in ("draft", draft), ("head", head):
+        report[key] = None if source is None else _describe(GGUFFile(hub.resolve(source)))
     try:
-        planned = plan(model, draft, "auto", Backend(compiled=False))
+        planned = plan(model, draft, "auto", Backend(compiled=False), head)
     except ModelError as error:
         return report | {"runs": False, "problem": str(error), "speculation": None, "memory": None}
-    if draft is None and len(planned.weights) > 1:  # found beside the model on the hub
+    if draft is None and head is None and len(planned.weights) > 1:  # found beside the model on the hub
         report["draft"] = _describe(planned.weights[1].file)
     tokens = context or min(USUAL, planned.model.context)
     parts = memory_parts(planned, tokens)
@@ -71,6 +76,10 @@ def _describe(file: GGUFFile) -> dict[str, Any]:
         kind, layers = "model", None
     if file.architecture in (*ASSISTANTS, "gemma4_mtp"):
         kind, layers = "Gemma 4 assistant", count("block_count")
+    card = None
+    if file.architecture == trained_head.ARCHITECTURE:
+        kind, layers = "trained MTP head", 1
+        card = {"format_version": count("format_version")} | dataclasses.asdict(trained_head.Card.read(file))
     return {
         "path": str(file.path),
         "name": name if isinstance(name, str) and name else file.path.stem,
@@ -85,6 +94,7 @@ def _describe(file: GGUFFile) -> dict[str, Any]:
         "trained_context": count("context_length"),
         "vocabulary": _length(file, "tokenizer.ggml.tokens") or None,
         "chat_template": "tokenizer.chat_template" in file.metadata,
+        "trained_head": card,
     }
 
 

@@ -12,7 +12,7 @@ from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
 from dotspec.kernels.tape import Backend
-from dotspec.models import ASSISTANTS, FAMILIES, Model
+from dotspec.models import ASSISTANTS, FAMILIES, Model, trained_head
 from dotspec.nn.weights import MissingTensor, Weights
 
 Source = str | os.PathLike[str]
@@ -52,7 +52,7 @@ def is_head_file(file: GGUFFile) -> bool:
             f"{file.path} is a Gemma 4 drafter in the gemma4_mtp dialect, whose layout is not known. "
             f"Use one whose architecture is {' or '.join(ASSISTANTS)}."
         )
-    return file.architecture in ASSISTANTS or file.is_side_file
+    return file.architecture in (*ASSISTANTS, trained_head.ARCHITECTURE) or file.is_side_file
 
 
 def plan(source: Source, draft: Source | None, mtp: bool | str, backend: Backend, head: Source | None = None) -> Plan:
@@ -88,11 +88,17 @@ def plan(source: Source, draft: Source | None, mtp: bool | str, backend: Backend
 def _check_head_file(model: Model, file: GGUFFile) -> None:
     if not is_head_file(file) and not file.head_blocks:
         raise ModelError(f"{file.path} has no head to lend: {file.no_head_reason}. To draft with it, give it as draft.")
+    own = model.weights.file
+    if not is_head_file(file) and file.architecture == own.architecture and file.trunk_blocks != own.trunk_blocks:
+        raise ModelError(
+            f"{file.path} has another shape, so its head does not fit: it has {file.trunk_blocks} layers, "
+            f"and {own.path} has {own.trunk_blocks}."
+        )
     if "tokenizer.ggml.tokens" in file.metadata:
         try:
             model.tokenizer.check_drafter(type(model.tokenizer)(file.metadata))
         except ModelError as error:
-            raise ModelError(f"The head in {file.path} does not fit {model.weights.file.path}. {error}") from None
+            raise ModelError(f"The head in {file.path} does not fit {own.path}. {error}") from None
 
 
 def _open(source: Source) -> GGUFFile:
@@ -105,7 +111,7 @@ def _wire(file: GGUFFile, backend: Backend) -> Model:
     if is_head_file(file):
         raise ModelError(
             f"{file.path} is a drafter, an MTP head without its trunk. "
-            "Load the model that it was published with, and give this file as head (--head) or draft (--draft)."
+            "Load the model that it was made for, and give this file as head (--head) or draft (--draft)."
         )
     if file.architecture not in FAMILIES:
         raise ModelError(f"{file.path} has the architecture {file.architecture!r}. dotspec runs {', '.join(FAMILIES)}.")
@@ -118,7 +124,9 @@ def _wire(file: GGUFFile, backend: Backend) -> Model:
 def _attach_head(model: Model, weights: Weights) -> None:
     before = dict(weights.matrices)
     try:
-        model.head, model.no_head_reason = model.read_head(weights), None
+        is_trained = weights.file.architecture == trained_head.ARCHITECTURE
+        model.head = trained_head.TrainedHead(weights, model) if is_trained else model.read_head(weights)
+        model.no_head_reason = None
     except MissingTensor as error:
         if weights is not model.weights:
             raise

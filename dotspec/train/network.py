@@ -1,0 +1,132 @@
+"""The head of models/trained_head.py in torch, over whole chats at once."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, linear, rms_norm, silu
+
+from dotspec.gguf_loader import Tensor as Table
+from dotspec.train.head_file import EPSILON
+
+Weights = dict[str, Tensor]  # by their names in the file
+
+KEY, VALUE, FEED_FORWARD = 192, 320, 1536  # the most that these widths are; a draft step is paid for at every round
+# What each query head matches at first: the weight of the token, and of the state before it.
+QUERIES = ((1.0, 1.0), (1.0, 0.4), (0.4, 1.0))
+RIDGE, DROPOUT = 0.3, 0.1  # both against learning a small corpus by heart
+
+
+def rms(x: Tensor) -> Tensor:
+    return rms_norm(x, x.shape[-1:], eps=EPSILON)
+
+
+def rows_of(table: Table, ids: Tensor) -> Tensor:
+    """A table stays in its file, as it may hold billions of numbers."""
+    distinct, back = ids.unique(return_inverse=True)
+    return torch.from_numpy(table.rows(distinct.numpy()))[back]
+
+
+class Batch:
+    """Chats with their rows stacked. Row r holds token x[r], and the trunk's state h[r] after it.
+
+    Its *pair* is (x[r], h[r - 1]): the shift by one. From that the head is to guess h[r], and so the token x[r + 1].
+    """
+
+    def __init__(self, chats: list[np.ndarray], embedding: Table) -> None:
+        rows = np.concatenate(chats)
+        self.tokens, self.taught, self.ids, self.logits, hidden = (
+            torch.from_numpy(rows[name].copy()) for name in ("token", "taught", "ids", "logits", "hidden")
+        )
+        self.hidden, self.lengths = hidden.float(), [len(chat) for chat in chats]
+        self.chat = torch.repeat_interleave(torch.tensor(self.lengths))
+        self.position = torch.cat([torch.arange(length) for length in self.lengths])
+        self.embedded = rms(rows_of(embedding, self.tokens))
+        # A chat's first row has no state before it. It is left blank.
+        self.pairs = torch.cat([self.embedded, rms(self.before(self.hidden))], 1) * (self.position > 0)[:, None]
+        self.starts = (self.taught & self.before(self.taught[:, None])[:, 0]).nonzero()[:, 0]  # where a round may start
+
+    def before(self, x: Tensor) -> Tensor:
+        """For each row, that of x before it in its chat."""
+        return x.roll(1, 0) * (self.position > 0)[:, None]
+
+    def goes_on(self, rows: Tensor) -> Tensor:
+        """Whether the row after each of these belongs to the same reply."""
+        following = (rows + 1) % len(self.tokens)
+        return self.taught[following] & (self.position[following] > 0)
+
+
+class Network:
+    def __init__(self, weights: Weights, batch: Batch) -> None:
+        """Reads the batch's true pairs into keys and values."""
+        self.w, self.batch = weights, batch
+        self.keys = rms(linear(torch.cat([batch.before(batch.pairs), batch.pairs], 1), weights["attn_k"]))
+        self.values = linear(batch.pairs, weights["attn_v"])
+
+    def first_draft(self, starts: Tensor) -> Tensor:
+        """The y of rounds that start at these rows, which ascend."""
+        return self.block(self.batch.pairs[starts], starts)
+
+    def next_draft(self, y: Tensor, starts: Tensor, depth: int) -> Tensor:
+        """The y after `depth` right guesses, given the one before it."""
+        return self.block(torch.cat([self.batch.embedded[starts + depth], rms(y)], 1), starts)
+
+    def block(self, pairs: Tensor, starts: Tensor) -> Tensor:
+        w = self.w
+        x = linear(pairs, w["eh_proj"]) + linear(self.attend(pairs, starts), w["attn_output"])
+        u = rms(x)
+        inner = silu(linear(u, w["ffn_gate"])) * linear(u, w["ffn_up"])
+        x = x + linear(dropout(inner, DROPOUT, training=inner.requires_grad), w["ffn_down"])
+        return rms(x) * w["output_norm"]
+
+    def attend(self, pairs: Tensor, starts: Tensor) -> Tensor:
+        """Every draft of a round sees the rows before its start."""
+        batch, width = self.batch, self.keys.shape[1]
+        queries = rms(linear(pairs, self.w["attn_q"]).unflatten(1, (-1, width))) * self.w["attn_q_norm"] * width**-0.5
+        counts = batch.chat[starts].bincount(minlength=len(batch.lengths)).tolist()
+        asking = queries.split(counts), batch.position[starts].split(counts)
+        read = []
+        for q, start, k, v in zip(
+            *asking, self.keys.split(batch.lengths), self.values.split(batch.lengths), strict=True
+        ):
+            unseen = torch.arange(len(k)) >= start[:, None, None]
+            read.append((q @ k.T).masked_fill(unseen, -torch.inf).softmax(-1) @ v)
+        return torch.cat(read).flatten(1)
+
+
+@torch.no_grad()
+def initial_weights(batch: Batch) -> Weights:
+    """A head that already copies from the text, and is the best *linear* guess at the next state.
+
+    That is worth minutes of training. Queries and keys start as the same projection, of a pair and of the pair before,
+    so that they match where the text repeats itself. Ridge regression then fits the rest.
+    """
+    dim, starts = batch.hidden.shape[1], batch.starts
+    key, value, inner = min(KEY, dim // 32 * 16), min(VALUE, dim // 32 * 32), min(FEED_FORWARD, dim // 16 * 32)
+    tokens, states = batch.pairs.split(dim, 1)
+
+    def project(from_token: int, from_state: int) -> Tensor:
+        return torch.block_diag(main_directions(tokens, 0.5, from_token), main_directions(states, 0.35, from_state))
+
+    match = project(key // 2, key // 2)
+    w = {
+        "attn_q": torch.cat([match * torch.tensor(mix).repeat_interleave(key // 2)[:, None] for mix in QUERIES]),
+        "attn_q_norm": torch.ones(key),
+        "attn_k": torch.cat([match, torch.zeros_like(match)], 1),
+        "attn_v": project(value * 3 // 5, value - value * 3 // 5),
+        "ffn_gate": torch.randn(inner, dim) * dim**-0.5,
+        "ffn_up": torch.randn(inner, dim) * dim**-0.5,
+        "ffn_down": torch.zeros(dim, inner),
+        "output_norm": batch.hidden[starts].square().mean().sqrt().repeat(dim),
+    }
+    x = torch.cat([batch.pairs[starts], Network(w, batch).attend(batch.pairs[starts], starts)], 1)
+    fit = torch.linalg.solve(x.T @ x + RIDGE * len(x) * torch.eye(x.shape[1]), x.T @ rms(batch.hidden[starts])).T
+    return w | {"eh_proj": fit[:, : 2 * dim].contiguous(), "attn_output": fit[:, 2 * dim :].contiguous()}
+
+
+def main_directions(x: Tensor, power: float, count: int) -> Tensor:
+    """The strongest principal axes of x as rows, scaled to give values near 1. At power 0.5 all are equally strong."""
+    strengths, axes = torch.linalg.eigh(x.T @ x / len(x))
+    rows = (axes * strengths.clamp(min=1e-3 * strengths.mean() + 1e-12) ** -power).T.flip(0)[:count]
+    return rows / (linear(x, rows).square().mean().sqrt() + 1e-12)

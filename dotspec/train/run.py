@@ -1,0 +1,228 @@
+"""One run of `train_head`: the checks, then turns of writing and training, then the verdict."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import math
+import numbers
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+from dotspec.engine import Engine, load
+from dotspec.engine.loading import Source
+from dotspec.errors import DotspecError, RequestError
+from dotspec.models.trained_head import Card
+from dotspec.options import whole_number
+from dotspec.train import timing
+from dotspec.train.corpus import Corpus, row_type
+from dotspec.train.head_file import Arrays, read_head, write_head
+from dotspec.train.material import Material, own_tasks
+from dotspec.train.prompts import Prompts, Task
+from dotspec.train.writing import Writer
+
+DISK_MB = 2000
+WRITING = 0.62  # the share of the time. A token takes about seven times as long to write as to train on.
+FIRST_TURN, HELD_OUT, VERDICT = 0.06, 0.06, 0.06  # shares of a run; the first turn soon leaves a head to fall back on
+HELD_OUT_CHATS, VERDICT_SECONDS = 32, 45  # at most
+FEWEST_TOKENS = 4096  # that the disk must have room for
+SAVE_SECONDS, TELL_SECONDS = 120, 1
+PAYS = 1.05  # a smaller speed-up is lost in the noise
+
+
+@dataclass
+class Report:
+    """How a run stands. `progress` gets one about every second, and `train_head` returns the last."""
+
+    stage: str  # "writing", "training", "timing" or "done"
+    seconds: float  # so far
+    tokens: int  # of training text on disk
+    acceptance: list[float]  # of the saved head, on held-out chats: the share of rounds that accept each draft
+    speedup: float | None = None  # of the head alone, over plain decoding
+
+    @property
+    def pays(self) -> bool:
+        return self.speedup is not None and self.speedup >= PAYS
+
+
+def train_head(
+    model: Source,
+    out: str | os.PathLike[str],
+    minutes: float = 30,
+    *,
+    prompts: Material = None,
+    text: Material = None,
+    threads: int | None = None,
+    disk_mb: int = DISK_MB,
+    force: bool = False,
+    progress: Callable[[Report], object] | None = None,
+) -> Report:
+    """Train an MTP head for `model`, or go on training the one in `out`. docs/HEADS.md describes the arguments."""
+    if isinstance(minutes, bool) or not isinstance(minutes, numbers.Real) or not 0 < minutes < math.inf:
+        raise RequestError(f"minutes must be a number above 0, not {minutes!r}.")
+    if not isinstance(out, str | os.PathLike) or not (progress is None or callable(progress)):
+        raise RequestError("out must be a file's name, and progress a function.")
+    budget, own, out = whole_number("disk_mb", disk_mb, 1) * 10**6, own_tasks(prompts, text), Path(out).expanduser()
+    if out.exists() and not out.is_file():
+        raise RequestError(f"{out} is a folder or a device. Name the file to write, such as head.gguf.")
+    earlier = read_head(out) if out.exists() and not force else None
+    if importlib.util.find_spec("torch") is None:
+        raise DotspecError("Training needs the train extra: pip install 'dotspec[train]'.")
+
+    with load(model, mtp=False, threads=threads, cache_bytes=0) as engine:  # a download is not on the clock
+        run = _Run(engine, out, earlier, own, budget, 60 * minutes, progress or (lambda report: None))
+        run.train()
+        timed = run.held_out_prompts()
+    del run.writer  # and with it the weights, before they are loaded again
+    run.tell("timing", now=True)
+    with load(model, head=out, threads=threads, cache_bytes=0) as engine:
+        speedup = timing.speedup(engine, timed, run.end)
+    return Report("done", monotonic() - run.started, run.text.tokens, run.card.acceptance, speedup)
+
+
+class _Run:
+    def __init__(
+        self,
+        engine: Engine,
+        out: Path,
+        earlier: tuple[Card, Arrays] | None,
+        own: list[Task],
+        budget: int,
+        seconds: float,
+        progress: Callable[[Report], object],
+    ) -> None:
+        self.engine, self.out, self.own, self.seconds, self.progress = engine, out, own, seconds, progress
+        self.started = self.told = monotonic()
+        self.end = self.started + seconds
+        fresh = Card.describe(engine.model)
+        self.card, self.weights = earlier or (fresh, None)
+        if out.exists() and out.samefile(engine.model.weights.file.path):
+            raise RequestError(f"{out} is the model itself. Name another file for its head.")
+        if self.card.model_weights != fresh.model_weights:
+            raise RequestError(
+                f"{out} was trained on another file, {self.card.model_name}, so training cannot go on with this one. "
+                "Choose another name, or replace it with force=True (--force)."
+            )
+        self.writer = Writer(engine, Prompts(own))
+        for number, task in enumerate(own, 1):
+            if task.kind == "ask" and not self.writer.render(task):
+                raise RequestError(
+                    f"Prompt {number} is too long to train on: the limit is {self.writer.longest:,} tokens."
+                )
+
+        folder, dim = out.with_name(f"{out.name}.text"), engine.model.dim
+        self.text = Corpus(folder / "training", dim, fresh.model_weights)
+        self.held_out = Corpus(folder / "held-out", dim, f"{fresh.model_weights} {zlib.crc32(repr(own).encode())}")
+        self.budget = self._room(budget, row_type(dim).itemsize)
+
+    def train(self) -> None:
+        if not self.held_out:
+            held_out = Writer(self.engine, Prompts(self.own, held_out=True, seed=0), greedy=True)
+            self._write(held_out, self.held_out, HELD_OUT * self.seconds, self.budget // 8, HELD_OUT_CHATS)
+        self.budget -= self.held_out.size
+        end = self.end - min(VERDICT * self.seconds + 2, VERDICT_SECONDS)
+        if self.weights is None:
+            self._take_turn(min(FIRST_TURN * self.seconds, end - monotonic()))
+        while (left := end - monotonic()) > 0.02 * self.seconds:
+            self._take_turn(left)
+
+    def _take_turn(self, seconds: float) -> None:
+        """Write, then train. A run that was stopped while it wrote has more training to make up."""
+        card, started = self.card, monotonic()
+        due = WRITING * (card.writing_seconds + card.training_seconds + seconds) - card.writing_seconds
+        planned = min(max(due, 0.2 * seconds), 0.8 * seconds) if self.text else WRITING * seconds
+        try:
+            card.tokens_written += (tokens := self._write(self.writer, self.text, planned, self.budget))
+        finally:
+            card.writing_seconds += monotonic() - started
+            self._save()
+        is_full = tokens * self.text.row.itemsize >= self.budget  # then train on this much, and replace it in turn
+        self._fit(min(started + (monotonic() - started) / WRITING, started + seconds) if is_full else started + seconds)
+
+    def _write(self, writer: Writer, corpus: Corpus, seconds: float, budget: int, chats: int | None = None) -> int:
+        """Add to a corpus for so long, or until all of it is new. Returns how many tokens that gave."""
+        end, tokens = monotonic() + seconds, 0
+
+        def keep() -> None:
+            nonlocal tokens
+            for chat in writer.take():
+                corpus.add(chat, budget)
+                tokens += len(chat)
+
+        try:
+            with contextlib.closing(writer.write(chats)) as passes:
+                for taught in passes:
+                    keep()
+                    self.tell("writing")
+                    if tokens * corpus.row.itemsize >= budget or (monotonic() > end and (corpus or taught >= 128)):
+                        break
+        finally:
+            keep()
+        if not corpus:
+            raise RequestError("The model wrote no text to learn from. Give it some with text= (--text).")
+        return tokens
+
+    def _fit(self, end: float) -> None:
+        from dotspec.train.fitting import Fitter
+
+        card, started = self.card, monotonic()
+        self.tell("training", now=True)
+        fitter, earlier = Fitter(self.engine.model, self.text, self.weights, card.favourites), card.training_seconds
+        # A head that has had more training than this turn adds is moved more gently.
+        gentleness = math.sqrt(max(end - started, 1e-3) / (earlier + max(end - started, 1e-3)))
+
+        def save(unless_worse: bool = True) -> float:
+            """Returns how long that took."""
+            began, acceptance = monotonic(), fitter.acceptance(self.held_out)
+            if not unless_worse or sum(acceptance) > sum(card.acceptance) - 0.01:
+                self.weights, card.favourites, card.acceptance = fitter.arrays, fitter.favourites.tolist(), acceptance
+            card.training_seconds = earlier + monotonic() - started
+            self._save()
+            self.tell("training", now=True)
+            return monotonic() - began
+
+        end -= save(unless_worse=False)  # the held-out chats may be new, so this is the figure to beat
+        begun = saved = monotonic()
+        try:
+            while (now := monotonic()) < end:
+                fitter.step(gentleness * min(1, 1.3 * (end - now) / (end - begun) + 0.02))
+                self.tell("training")
+                if now - saved > SAVE_SECONDS:
+                    saved = now + save()
+        finally:  # also on Ctrl-C
+            save()
+
+    def held_out_prompts(self) -> list[list[int]]:
+        tasks = itertools.islice(Prompts(self.own, held_out=True, seed=1), 48)
+        return list(filter(None, (self.writer.render(task) for task in tasks if task.kind == "ask")))
+
+    def tell(self, stage: str, now: bool = False) -> None:
+        if now or monotonic() - self.told > TELL_SECONDS:
+            self.told = monotonic()
+            self.progress(Report(stage, self.told - self.started, self.text.tokens, self.card.acceptance))
+
+    def _save(self) -> None:
+        if self.weights is not None:
+            write_head(self.out, self.card, self.weights)
+
+    def _room(self, budget: int, row_size: int) -> int:
+        """The bytes that the text may fill: the budget, or half of the disk's free space if that is less."""
+        self.out.parent.mkdir(parents=True, exist_ok=True)
+        dim = self.engine.model.dim
+        head = 2 * (2 * dim + 8000) * dim  # two files while it saves
+        free = shutil.disk_usage(self.out.parent).free + self.text.size + self.held_out.size - head
+        needed = FEWEST_TOKENS * row_size
+        if budget < needed:
+            raise RequestError(f"disk_mb (--disk-mb) must be at least {math.ceil(needed / 1e6)} for this model.")
+        if free // 2 < needed:
+            raise RequestError(
+                f"There is too little free disk space in {self.out.parent}: training needs at least "
+                f"{(2 * needed + head) / 1e6:.0f} MB. Free some, or put the head on another disk."
+            )
+        return min(budget, free // 2)

@@ -1,0 +1,28 @@
+"""Whether a head pays: plain decoding against the head alone, on prompts that training never saw."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from dotspec.engine import Engine
+
+LONGEST = 96  # tokens of a reply
+
+
+def speedup(engine: Engine, prompts: list[list[int]], deadline: float) -> float | None:
+    """The two take turns on each prompt while there is time. None if no reply was long enough to time."""
+    plain = drafted = 0.0
+    for number, prompt in enumerate(prompts):
+        started = monotonic()
+        if not number:  # compiles and records what the head needs
+            engine.generate(prompt, max_tokens=6, drafter="mtp", draft_tokens=2)
+        count, half_time = 0, (monotonic() + deadline) / 2
+        for chunk in engine.stream(prompt, max_tokens=LONGEST, draft_tokens=0, trace=True):
+            count += 1
+            plain += chunk.round.seconds if chunk.round else 0
+            if count >= 8 and monotonic() > half_time:
+                break
+        drafted += engine.generate(prompt, max_tokens=count, drafter="mtp").stats.decode_seconds
+        if drafted and deadline - monotonic() < (monotonic() - started) / 2:
+            break
+    return plain / drafted if drafted else None
