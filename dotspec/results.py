@@ -25,6 +25,7 @@ class Stats:
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
     accepted_by_source: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SOURCES, 0))
+    thinking_tokens: int = 0  # of the reply's
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Completion:
     stats: Stats
     rounds: list[Round] | None = None  # with trace=True
     stop_string: str | None = None  # the one that ended the reply
+    prompt_logprobs: list[TokenLogprob] | None = None  # for the prompt's tokens but the first
 
 
 @dataclass
@@ -93,3 +95,4 @@ class Chunk:
     round: Round | None = None  # with trace=True; the first token comes from the prompt's pass, and has none
     call_deltas: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None

@@ -12,18 +12,20 @@ from dotspec.decoders.verify import catch_up
 from dotspec.models import Feed, Model
 
 
-def read_prompts(model: Model, turns: list[Turn], counts: list[int]) -> None:
-    """One trunk pass over the next so many tokens of each prompt."""
+def read_prompts(model: Model, turns: list[Turn], counts: list[int]) -> list[np.ndarray]:
+    """One trunk pass over the next so many tokens of each prompt. Returns their hidden states."""
     started, sequences = perf_counter(), [turn.sequence for turn in turns]
     feeds = [
         Feed(s.state, s.tokens[s.state.length : s.state.length + count])
         for s, count in zip(sequences, counts, strict=True)
     ]
-    for sequence, hidden in zip(sequences, np.split(model.forward(feeds), np.cumsum(counts)[:-1]), strict=True):
+    states = np.split(model.forward(feeds), np.cumsum(counts)[:-1])
+    for sequence, hidden in zip(sequences, states, strict=True):
         sequence.keep(hidden)
     catch_up(turns)
     for sequence in sequences:
         sequence.stats.prompt_seconds += perf_counter() - started
+    return states
 
 
 def first_tokens(model: Model, sequences: list[Sequence]) -> None:

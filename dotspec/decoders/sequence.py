@@ -122,16 +122,15 @@ class Sequence:
         return self.constraint is not None and not self.end_tokens and self.constraint.finished
 
     def _finish(self, reason: str) -> None:
-        self.reply.finish()
+        self.reply.finish(cut=reason == "length")
+        self.stats.thinking_tokens = self.reply.thinking_tokens
         self.finish_reason = "tool_calls" if self.reply.tool_calls and reason == "stop" else reason
 
     def completion(self) -> Completion:
         reply, tokens = self.reply, self.tokens[self.stats.prompt_tokens :]
         reason = self.finish_reason or ""
         texts = reply.text, reply.reasoning, reply.tool_calls
-        return Completion(
-            *texts, tokens, reason, self.logprobs, self.stats, self.rounds, getattr(reply, "stop_string", None)
-        )
+        return Completion(*texts, tokens, reason, self.logprobs, self.stats, self.rounds, reply.stop_string)
 
 
 @contextlib.contextmanager
