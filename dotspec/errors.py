@@ -15,3 +15,17 @@ class RequestError(DotspecError, ValueError):
 
 class ContextError(RequestError):
     """A prompt has more tokens than the context, or `max_prompt_tokens`, has room for."""
+
+
+class OutOfMemoryError(DotspecError, MemoryError):
+    """A sequence does not fit in memory. Other requests go on."""
+
+    def __init__(self, message: str = "The machine ran out of memory for this request. Shorten it.") -> None:
+        super().__init__(message)
+
+    @classmethod
+    def past_budget(cls, need: int, budget: int) -> "OutOfMemoryError":
+        return cls(
+            f"This request needs {need:,} bytes for its sequence, and the budget for all sequences is {budget:,}. "
+            "Shorten it, or raise sequence_bytes (--sequence-bytes)."
+        )

@@ -6,11 +6,13 @@ it. The loader also says where the trunk ends and the MTP head begins: the head 
 last layer, marked by their `nextn.*` tensors.
 """
 
+import ctypes
 import math
 import mmap
 import os
 import re
 import reprlib
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -27,6 +29,10 @@ from dotspec.gguf_header import read_header, unsupported_type
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 MAX_BLOCKS = 4096  # far above any model, and small enough to loop over
+
+# os.pread would give up the GIL for each row, and beside a busy thread wait 5 ms to get it back.
+_PREAD = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64)
+_pread = _PREAD(("pread", ctypes.PyDLL(None))) if hasattr(os, "pread") else None
 
 _REQUIRED: Any = object()
 _BLOCK_TENSOR = re.compile(r"blk\.(\d+)\.(nextn\.)?")
@@ -50,6 +56,47 @@ _NOT_MODELS = {  # by general.type or general.architecture
 }
 
 
+class Mapping:
+    """A file in memory. `cp` or `curl -o` over the file changes these bytes, and touching one past its new end kills
+    the process. So a loaded model, whose matrices are copies, reads the rest only through `take`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.status = os.fstat(self._descriptor)
+        self.content = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._address = np.frombuffer(self.content, np.uint8).ctypes.data
+
+    def check(self) -> None:
+        """A write sets the file's time before it changes a byte, so whatever was read before this passed is sound."""
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+            raise self._changed()
+
+    def take(self, data: np.ndarray, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Rows of a matrix that is a view of this file."""
+        if _pread is None:  # Windows, where a mapped file cannot be cut short
+            rows = data.take(ids, axis=0)
+        else:
+            rows, start = np.empty((len(ids), data.shape[1]), np.uint8), data.ctypes.data - self._address
+            address, size, stride = rows.ctypes.data, data.shape[1], data.strides[0]
+            for i, row in enumerate(map(range(len(data)).__getitem__, ids)):
+                if _pread(self._descriptor, address + i * size, size, start + row * stride) != size:
+                    raise self._changed()
+        self.check()
+        return rows
+
+    def release(self, part: np.ndarray) -> None:
+        start = part.ctypes.data - self._address
+        if hasattr(mmap, "MADV_DONTNEED") and 0 <= start < len(self.content):
+            slack = start % mmap.PAGESIZE
+            self.content.madvise(mmap.MADV_DONTNEED, start - slack, part.nbytes + slack)
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self.path} has changed since it was loaded, or can no longer be read. Load it again.")
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A tensor in the file's own encoding."""
@@ -58,27 +105,32 @@ class Tensor:
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # NumPy order: a matrix is (out, in), and experts are (expert, out, in)
     data: np.ndarray = field(repr=False)  # uint8, (*shape[:-1], bytes per row)
-    mapping: mmap.mmap | None = field(default=None, repr=False)  # what `data` is a view of, if it lies in a file
+    mapping: Mapping | None = field(default=None, repr=False)  # what `data` is a view of, if it lies in a file
 
     def floats(self) -> np.ndarray:
         """A float32 copy, in `shape`."""
+        self.check()
         return _decode(self.data, self.type)
 
     def rows(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """Rows of a matrix as float32 (len(ids), in). Only those rows are read."""
         if len(ids) == 0:
             return np.empty((0, self.shape[-1]), np.float32)
-        return _decode(self.data.take(ids, axis=0), self.type)
+        return _decode(self.take(ids), self.type)
+
+    def take(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The same rows in the file's encoding. They are the file's as it was opened, or this raises."""
+        return self.mapping.take(self.data, ids) if self.mapping else self.data.take(ids, axis=0)
+
+    def check(self) -> None:
+        """Raise if the file has changed since it was opened."""
+        if self.mapping:
+            self.mapping.check()
 
     def release(self, part: np.ndarray | None = None) -> None:
         """Let the OS drop the pages under `part`, a contiguous view of `data`. They come back if read again."""
-        if self.mapping is None or not hasattr(mmap, "MADV_DONTNEED"):
-            return
-        part = self.data if part is None else part
-        start = part.ctypes.data - np.frombuffer(self.mapping, np.uint8).ctypes.data
-        if 0 <= start < len(self.mapping):
-            slack = start % mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, start - slack, part.nbytes + slack)
+        if self.mapping:
+            self.mapping.release(self.data if part is None else part)
 
 
 def _decode(data: np.ndarray, kind: GGMLQuantizationType) -> np.ndarray:
@@ -109,13 +161,13 @@ class _Part:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        mapping = _map(path)
-        header = read_header(path, mapping)
-        self.size = len(mapping)
+        mapping = self.mapping = _map(path)
+        header = read_header(path, mapping.content)
+        self.size = len(mapping.content)
         self.metadata = header.metadata
         self.tensors = []
         for entry in header.tensors:
-            data = np.frombuffer(mapping, np.uint8, entry.size, header.data_start + entry.offset)
+            data = np.frombuffer(mapping.content, np.uint8, entry.size, header.data_start + entry.offset)
             data = data.reshape(*entry.shape[:-1], -1)
             self.tensors.append(Tensor(entry.name, entry.type, entry.shape, data, mapping))
 
@@ -126,7 +178,7 @@ class _Part:
         return value
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path) -> Mapping:
     try:
         if path.is_dir():
             raise ModelError(f"{path} is a folder, not a GGUF file. {_folder_advice(path)}")
@@ -136,8 +188,7 @@ def _map(path: Path) -> mmap.mmap:
             raise ModelError(f"{path} is a pipe or a device, which cannot be mapped. Save the model to a file first.")
         if path.stat().st_size == 0:
             raise ModelError(f"{path} is empty. Download it again.")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return Mapping(path)
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
 
@@ -188,6 +239,9 @@ class GGUFFile:
         self.path = Path(path)
         parts = _open_parts(self.path)
         self.size = sum(part.size for part in parts)
+        # What tells these files from any others, and from themselves after a change.
+        statuses = [part.mapping.status for part in parts]
+        self.identity = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
         self.metadata: dict[str, Any] = parts[0].metadata
         self.used: set[str] = set()  # the names that `tensor` has handed out
         self.tensors: dict[str, Tensor] = {}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -45,11 +46,11 @@ class Layout:
     def window(self) -> int:
         return max((slot.window for slot in self.slots), default=0)
 
-    def bytes_for(self, length: int) -> int:
-        """The size of a State that holds so many positions."""
+    def bytes_for(self, length: int, tentative: int = 0) -> int:
+        """The size of a State that holds so many positions, and has had so many tentative rows."""
         pages = math.ceil(length / PAGE)
         halves = pages * self.page_size(False) + min(pages, self.window // PAGE + 2) * self.page_size(True)
-        shapes = state_shapes(self.recurrent_layers, *self.recurrent_shape, self.taps + State.SPARE_ROWS)
+        shapes = state_shapes(self.recurrent_layers, *self.recurrent_shape, self.taps + tentative + State.SPARE_ROWS)
         return 2 * halves + 4 * sum(map(math.prod, shapes))
 
 
@@ -96,6 +97,10 @@ class State:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self.clear()
+
+    def clear(self) -> None:
+        layout = self.layout
         self.length = 0  # committed positions
         self.tentative = 0  # rows after them
         self.folded = 0  # committed positions that the recurrent matrices include; the log has the others
@@ -142,6 +147,20 @@ class State:
 
     def arrays(self) -> list[np.ndarray]:
         return [*self.full.values(), *self.window.values(), self.matrices, self.log, self.inputs]
+
+    def parts(self) -> list[Any]:
+        """All that a state with no tentative rows holds, as lists, numbers and arrays."""
+        pages = list(self.full.items()), list(self.window.items())
+        return [self.length, self.folded, self.matrices, self.log, self.inputs, *pages]
+
+    def with_parts(self, parts: list[Any]) -> State:
+        """A state of the same layout. It shares the arrays, so only a `copy` of it may be fed."""
+        state = State(self.layout)
+        state.length, state.folded, state.matrices, state.log, state.inputs, full, window = parts
+        for pages, numbered in ((state.full, full), (state.window, window)):
+            for number, page in numbered:
+                pages.put(number, page)
+        return state
 
     def _span(self, row: int, rows: int, position: int, folded: int) -> Span:
         counts = row, rows, position, self.length, self.length + self.tentative, folded, self.log.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -55,6 +56,7 @@ class Options:
     prediction: str | None = None
     catchup: str = "fused"
     trace: bool = False
+    prompt_logprobs: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], vocab_size: int) -> Options:
@@ -103,7 +105,25 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -1e6, 1e6),
     "frequency_penalty": (float, -1e6, 1e6),
     "logprobs": (int, 0, math.inf),
+    "prompt_logprobs": (int, 0, math.inf),
 }
+_RECOMMENDED = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
+
+
+def recommended(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's `general.sampling.*` values as options. One that is out of range is left out."""
+    options = {}
+    for key, name in _RECOMMENDED.items():
+        value = metadata.get(f"general.sampling.{key}")
+        with contextlib.suppress(RequestError):  # the file holds float32s, in which 0.95 is 0.949999988
+            options[name] = _number(name, float(f"{value:.6g}") if isinstance(value, float) else value, *_RANGES[name])
+    return options
 
 
 def _refusal(name: str, value: Any, expected: str) -> RequestError:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from dotspec.drafters.cursor import Cursor, Proposal
+from dotspec.kv_cache import Layout
 from dotspec.nn.output import Output
 from dotspec.options import Options
 
@@ -41,6 +42,16 @@ class Saved(Protocol):
     def can_rewind(self) -> bool:
         """Whether `copy` can go back to a shorter text."""
 
+    @property
+    def layouts(self) -> list[Layout]:
+        """Of the caches in it, which grow with the text."""
+
     def copy(self, length: int) -> Saved: ...
 
     def arrays(self) -> list[np.ndarray]: ...
+
+    def parts(self) -> list[Any]:
+        """For the disk: a copy's contents as lists, numbers and arrays."""
+
+    def with_parts(self, parts: list[Any]) -> Saved:
+        """A state of the same drafter, from its parts."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from dotspec.drafters.base import MOST_BEHIND, Drafter
 from dotspec.drafters.cursor import Cursor, Proposal
 from dotspec.drafters.short_list import draft_scores
-from dotspec.kv_cache import State
+from dotspec.kv_cache import Layout, State
 from dotspec.models import CHUNK, Feed, Model
 from dotspec.options import Options
 
@@ -23,6 +24,10 @@ class ModelState:
     def can_rewind(self) -> bool:
         return self.cache.can_rewind
 
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.cache.layout]
+
     def settle(self, text: list[int]) -> None:
         """Keep the tentative rows that `text` bears out."""
         agreed = [a == b for a, b in zip(self.fed, text[self.cache.length :], strict=False)]
@@ -34,6 +39,12 @@ class ModelState:
 
     def arrays(self) -> list[np.ndarray]:
         return self.cache.arrays()
+
+    def parts(self) -> list[Any]:
+        return self.cache.parts()
+
+    def with_parts(self, parts: list[Any]) -> ModelState:
+        return ModelState(self.cache.with_parts(parts))
 
 
 class ModelDrafter(Drafter[ModelState]):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from dotspec.drafters.base import MOST_BEHIND, Drafter
 from dotspec.drafters.cursor import Cursor, Proposal
 from dotspec.drafters.short_list import draft_scores
+from dotspec.kv_cache import Layout
 from dotspec.mtp_head import Head, MtpState
 from dotspec.options import Options
 
@@ -22,6 +24,10 @@ class HeadState:
     fed: list[int] = field(default_factory=list)
     can_rewind = False  # the trunk's earlier states are gone
 
+    @property
+    def layouts(self) -> list[Layout]:
+        return [cache.layout for cache in self.memory.caches]
+
     def forget_guesses(self) -> None:
         self.memory.forget_guesses()
         self.chain, self.fed = self.waiting[-1:], []
@@ -31,6 +37,13 @@ class HeadState:
 
     def arrays(self) -> list[np.ndarray]:
         return [*self.waiting, *self.memory.arrays()]
+
+    def parts(self) -> list[Any]:
+        return [np.array(self.waiting), *(cache.parts() for cache in self.memory.caches)]
+
+    def with_parts(self, parts: list[Any]) -> HeadState:
+        caches = [cache.with_parts(own) for cache, own in zip(self.memory.caches, parts[1:], strict=True)]
+        return HeadState(MtpState(caches), list(parts[0]))
 
 
 class HeadDrafter(Drafter[HeadState]):

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import threading
+import functools
+import os
 from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dotspec.chat import KEYWORDS, ChatPrompt, ChatTemplate, ReplyForm
 from dotspec.decoders.choice import Decoders
+from dotspec.engine import forking, scoring, waiting
+from dotspec.engine.disk_cache import DiskCache, model_key
+from dotspec.engine.jobs import Request, Task
 from dotspec.engine.loading import Plan, Progress, Source, plan
-from dotspec.engine.machine import default_threads
+from dotspec.engine.machine import default_threads, free_memory
 from dotspec.engine.prefix_cache import PrefixCache
-from dotspec.engine.scheduler import Job, Scheduler
-from dotspec.errors import DotspecError, RequestError
+from dotspec.engine.scheduler import Scheduler
+from dotspec.errors import ContextError, DotspecError, RequestError
 from dotspec.kernels.tape import Backend
-from dotspec.models import CHUNK, Feed, Model
-from dotspec.options import Options, whole_number
+from dotspec.models import Model
+from dotspec.options import Options, recommended, whole_number
 from dotspec.results import Chunk, Completion
 
 Prompt = str | list[int]
 Messages = list[dict[str, Any]]
+
+DISK_BYTES = 8 << 30
 
 
 def load(
@@ -38,19 +43,32 @@ def load(
     chat_template: str | None = None,
     progress: Progress | None = None,
     cache_bytes: int | None = None,
+    cache_dir: Source | None = None,
+    disk_bytes: int | None = None,
+    sequence_bytes: int | None = None,
 ) -> Engine:
-    """Open a GGUF file, "hf:OWNER/REPO:QUANT" or "fable". `draft` is a draft model, and `head` lends an MTP head."""
+    """Open a GGUF file, "hf:OWNER/REPO:QUANT", "ollama:NAME:TAG" or "fable". docs/API.md explains the arguments."""
     if backend not in ("numba", "numpy"):
         raise RequestError(f'backend must be "numba" or "numpy", not {backend!r}.')
     threads = default_threads() if threads is None else whole_number("threads", threads, 1, 1024)
     context = context if context is None else whole_number("context", context, 1)
     cache_bytes = cache_bytes if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 0)
+    disk_bytes = DISK_BYTES if disk_bytes is None else whole_number("disk_bytes", disk_bytes, 0)
+    sequence_bytes = sequence_bytes if sequence_bytes is None else whole_number("sequence_bytes", sequence_bytes, 1)
     if not isinstance(chat_template, str | None) or not (progress is None or callable(progress)):
         raise RequestError("chat_template must be Jinja source, and progress a function of (done, total).")
+    if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
+        raise RequestError(f"cache_dir must be the path of a folder, not {cache_dir!r}.")
     planned = plan(model, draft, mtp, Backend(threads, compiled=backend == "numba"), head)
     planned.model.context = context or planned.model.context
+    disk = None
+    if cache_dir is not None:
+        key = model_key([backend, planned.model.supports_mtp, *(each.file.identity for each in planned.weights)])
+        disk = DiskCache(Path(os.path.expanduser(cache_dir)).absolute(), disk_bytes, key)
     planned.load(progress)
-    return Engine(planned, chat_template, default_cache_bytes(planned) if cache_bytes is None else cache_bytes)
+    cache = PrefixCache(default_cache_bytes(planned) if cache_bytes is None else cache_bytes, disk)
+    budget = sequence_bytes or max(1 << 30, free_memory() * 3 // 4)
+    return Engine(planned, chat_template, Scheduler(planned.model, cache, budget))
 
 
 def default_cache_bytes(planned: Plan) -> int:
@@ -62,76 +80,90 @@ def default_cache_bytes(planned: Plan) -> int:
 class Engine:
     """A loaded model. Any number of threads may use it at once, and their requests are batched."""
 
-    def __init__(self, planned: Plan, chat_template: str | None, cache_bytes: int) -> None:
+    def __init__(self, planned: Plan, chat_template: str | None, scheduler: Scheduler) -> None:
         model = planned.model
         self.tokenizer = model.tokenizer
         self.draft_model = planned.draft_model
         self._template = ChatTemplate(model.weights.file.metadata, self.tokenizer, chat_template)
-        self._open: Scheduler | None = Scheduler(model, PrefixCache(cache_bytes))
-        self._decoders: Decoders | None = Decoders(model, self.draft_model)
+        self._open: tuple[Scheduler, Decoders] | None = scheduler, Decoders(model, self.draft_model)
+        forking.schedulers.add(scheduler)
 
     @property
     def model(self) -> Model:
-        return self._scheduler.model
+        return self._parts[0].model
+
+    @property
+    def recommended(self) -> dict[str, Any]:
+        """The sampling options that the model's author recommends."""
+        return recommended(self.model.weights.file.metadata)
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue raw text, or a list of token ids."""
-        return self._complete([self._job(self._raw(prompt), options)])[0]
-
-    def generate_batch(self, prompts: list[Prompt], **options: Any) -> list[Completion]:
-        """Continue several prompts, which share each pass over the weights."""
-        if not isinstance(prompts, list | tuple):
-            raise RequestError(f"generate_batch takes a list of prompts, not {type(prompts).__name__}.")
-        jobs = [self._job(self._raw(prompt), options) for prompt in prompts]
-        if hasattr(options.get("drafter"), "observe"):  # it is told of one text at a time
-            return [self._complete([job])[0] for job in jobs]
-        return self._complete(jobs)
+        return self._complete(self._request(prompt, options, is_chat=False))
 
     def chat(
         self, messages: Messages, *, thinking: bool | None = None, tools: Any = None, **options: Any
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        options |= {"thinking": thinking, "tools": tools}
-        return self._complete([self._job(self._render(messages, options), options)])[0]
+        return self._complete(self._request(messages, options | {"thinking": thinking, "tools": tools}, is_chat=True))
 
     def stream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> Iterator[Chunk]:
         """Yield a chunk for each round. The request is checked now, and starts at the first `next`."""
-        return self._follow(self._streaming_job(prompt_or_messages, options))
+        request = self._request(prompt_or_messages, options, _is_chat(prompt_or_messages), streaming=True)
+        return waiting.follow(self._scheduler, request)
 
     def astream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> AsyncIterator[Chunk]:
         """`stream` for asyncio."""
-        return self._follow_async(self._streaming_job(prompt_or_messages, options))
+        request = self._request(prompt_or_messages, options, _is_chat(prompt_or_messages), streaming=True)
+        return waiting.follow_async(self._scheduler, request)
+
+    def generate_batch(self, prompts: list[Prompt | Messages], **options: Any) -> list[Completion]:
+        """Continue several prompts or conversations, which share each pass over the weights."""
+        if not isinstance(prompts, list | tuple):
+            raise RequestError(f"generate_batch takes a list of prompts, not {type(prompts).__name__}.")
+        if not prompts:
+            return []
+        keywords, parsed = self._parse(options, any(map(_is_chat, prompts)))
+        ready = [self._prompt(prompt, _is_chat(prompt), keywords, parsed) for prompt in prompts]
+        for extreme in (min, max) if len(ready) > waiting.WINDOW else ():  # a bad length is refused before any work
+            self._begin(extreme(ready, key=lambda prompt: len(prompt.tokens)), parsed)
+        window = 1 if hasattr(parsed.drafter, "observe") else waiting.WINDOW  # it is told of one text at a time
+        return waiting.complete(self._scheduler, (self._begin(prompt, parsed) for prompt in ready), window)
 
     def render(self, messages: Messages, **keywords: Any) -> list[int]:
-        """The prompt that `chat` would read, given the same keywords."""
-        tokens = self._render(messages, keywords).tokens
-        Options.parse(keywords, self.model.vocab_size)
-        return tokens
+        """The prompt that `chat` would read, given the same keywords. Only `max_prompt_tokens` limits its length."""
+        keywords, options = self._parse(keywords, is_chat=True)
+        return self._template.render(messages, limit=options.max_prompt_tokens, **keywords).tokens
+
+    def score(self, prompt: Prompt | Messages, choices: list[Prompt], **keywords: Any) -> list[list[float]]:
+        """For each choice, the log-probability of each of its tokens after the prompt, which is read once."""
+        if not isinstance(choices, list | tuple):
+            raise RequestError(f"score takes a list of choices, not {type(choices).__name__}.")
+        if unknown := keywords.keys() - {*KEYWORDS, "max_prompt_tokens"}:
+            raise RequestError(f"score takes no option {min(unknown)!r}.")
+        options = keywords | {"max_tokens": 0, "draft_tokens": 0}
+        request, model = self._request(prompt, options, _is_chat(prompt), keeps_state=True), self.model
+        tokens = [self._choice(choice) for choice in choices]
+        longest = max(map(len, tokens), default=0)
+        self._require_fit(request.prompt_length + longest)
+        self._complete(request)
+        need = request.need + min(len(tokens), scoring.CHOICES_TOGETHER) * model.layout.bytes_for(longest)
+        return self._complete(Task(functools.partial(scoring.score_choices, model, request.sequence, tokens), need))
 
     def hidden(self, tokens: list[int]) -> np.ndarray:
         """The trunk's state after its final norm, for each token: (tokens, dim)."""
-        model = self.model
-        tokens, state = model.check_tokens(tokens), model.create_state()
-        if len(tokens) > model.context:
-            raise RequestError(f"{len(tokens):,} tokens do not fit the context of {model.context:,}.")
-        chunks = [model.forward([Feed(state, tokens[at : at + CHUNK])]) for at in range(0, len(tokens), CHUNK)]
-        return np.concatenate(chunks) if chunks else np.empty((0, model.dim), np.float32)
+        return self._rows(tokens, as_logits=False)
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         """The scores of whatever may follow each token: (tokens, vocabulary)."""
-        hidden = self.hidden(tokens)
-        logits = np.empty((len(hidden), self.model.vocab_size), np.float32)
-        for at in range(0, len(hidden), 32):
-            logits[at : at + 32] = self.model.logits(hidden[at : at + 32])
-        return logits
+        return self._rows(tokens, as_logits=True)
 
     def close(self) -> None:
         """End running requests with an error, stop the threads, and let go of the weights."""
-        scheduler, self._open = self._open, None
-        if scheduler:
-            scheduler.close()
-            scheduler.model.backend.close()
-            self._decoders = self.draft_model = None
+        if parts := self._open:
+            parts[0].close()
+            parts[0].model.backend.close()
+            self._open = self.draft_model = None
 
     def __enter__(self) -> Engine:
         return self
@@ -139,83 +171,66 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # From a call to a job.
+    # From a call to a job. All this is on the caller's thread, so it holds up nobody else.
+
+    @property
+    def _parts(self) -> tuple[Scheduler, Decoders]:
+        if (parts := self._open) is None:
+            raise DotspecError("The engine is closed.")
+        return parts
 
     @property
     def _scheduler(self) -> Scheduler:
-        if (scheduler := self._open) is None:
-            raise DotspecError("The engine is closed.")
+        scheduler = self._parts[0]
         if scheduler.calling_back:  # a round must not wait for itself
-            return Scheduler(scheduler.model, PrefixCache(0))
+            return Scheduler(scheduler.model, PrefixCache(0), scheduler.budget)
         return scheduler
 
-    def _raw(self, prompt: Prompt) -> ChatPrompt:
-        tokens = self.tokenizer.prompt(prompt) if isinstance(prompt, str) else self.model.check_tokens(prompt)
+    def _complete(self, job: Request | Task) -> Any:
+        return waiting.complete(self._scheduler, [job])[0]
+
+    def _request(self, given: Any, options: dict[str, Any], is_chat: bool, **kind: bool) -> Request:
+        keywords, parsed = self._parse(options, is_chat)
+        return self._begin(self._prompt(given, is_chat, keywords, parsed), parsed, **kind)
+
+    def _parse(self, given: dict[str, Any], is_chat: bool) -> tuple[dict[str, Any], Options]:
+        """The template's keywords, and the options."""
+        keywords = {name: given[name] for name in KEYWORDS if is_chat and name in given}
+        rest = {name: value for name, value in given.items() if name not in keywords}
+        return keywords, Options.parse(rest, self.model.vocab_size)
+
+    def _prompt(self, given: Any, is_chat: bool, keywords: dict[str, Any], options: Options) -> ChatPrompt:
+        """Text that is far too long is refused before it is tokenized."""
+        limit = min(self.model.context - 1, options.max_prompt_tokens or self.model.context)
+        if is_chat:
+            return self._template.render(given, limit=limit, **keywords)
+        tokens = self.tokenizer.prompt(given, limit=limit) if isinstance(given, str) else self._ids(given)
         return ChatPrompt(tokens, (), ReplyForm())
 
-    def _render(self, messages: Any, options: dict[str, Any]) -> ChatPrompt:
-        """Takes the template's keywords out of `options`."""
-        return self._template.render(messages, **{name: options.pop(name) for name in KEYWORDS if name in options})
+    def _begin(self, prompt: ChatPrompt, options: Options, **kind: bool) -> Request:
+        return Request(self._parts[1].begin(prompt.tokens, options, prompt.form), prompt.marks, **kind)
 
-    def _streaming_job(self, given: Any, options: dict[str, Any]) -> Job:
-        is_chat = isinstance(given, list | tuple) and any(isinstance(item, Mapping) for item in given[:1])
-        return self._job(self._render(given, options) if is_chat else self._raw(given), options, streaming=True)
+    def _choice(self, given: Any) -> list[int]:
+        if not isinstance(given, str):
+            return self._ids(given)
+        tokens = self.tokenizer.encode(given, limit=self.model.context)
+        # It goes on from the prompt, so it must not get the space that some vocabularies put before a text.
+        return self.tokenizer.encode_ordinary(given) if self.tokenizer.special_ids.isdisjoint(tokens) else tokens
 
-    def _job(self, prompt: ChatPrompt, given: dict[str, Any], streaming: bool = False) -> Job:
-        if (decoders := self._decoders) is None:
-            raise DotspecError("The engine is closed.")
-        turn = decoders.begin(prompt.tokens, Options.parse(given, decoders.model.vocab_size), prompt.form)
-        return Job(turn, prompt.marks, streaming)
+    def _rows(self, given: Any, as_logits: bool) -> np.ndarray:
+        model, tokens = self.model, self._ids(given)
+        work = functools.partial(scoring.read_rows, model, tokens, as_logits)
+        return self._complete(Task(work, model.layout.bytes_for(len(tokens))))
 
-    # Waiting for it.
+    def _ids(self, given: Any) -> list[int]:
+        if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim):
+            self._require_fit(len(given))
+        return self.model.check_tokens(given)
 
-    @contextlib.contextmanager
-    def _running(self, jobs: list[Job], notify: Any) -> Iterator[Scheduler]:
-        scheduler = self._scheduler
-        for job in jobs:
-            job.notify = notify
-        try:
-            scheduler.submit(jobs)
-            yield scheduler
-        finally:  # also on Ctrl-C, and when a stream is dropped
-            scheduler.cancel(jobs)
-
-    def _complete(self, jobs: list[Job]) -> list[Completion]:
-        news = threading.Semaphore(0)
-        with self._running(jobs, news.release):
-            for _ in jobs:
-                news.acquire()
-                if error := next((job.sequence.error for job in jobs if job.sequence.error), None):
-                    raise error
-        return [job.sequence.completion() for job in jobs]
-
-    def _follow(self, job: Job) -> Iterator[Chunk]:
-        news = threading.Semaphore(0)
-        with self._running([job], news.release) as scheduler:
-            while not job.done or job.chunks:
-                news.acquire()
-                yield from _next_chunk(job, scheduler)
-        if job.sequence.error:
-            raise job.sequence.error
-
-    async def _follow_async(self, job: Job) -> AsyncIterator[Chunk]:
-        news, loop = asyncio.Semaphore(0), asyncio.get_running_loop()
-
-        def notify() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-                loop.call_soon_threadsafe(news.release)
-
-        with self._running([job], notify) as scheduler:
-            while not job.done or job.chunks:
-                await news.acquire()
-                for chunk in _next_chunk(job, scheduler):
-                    yield chunk
-        if job.sequence.error:
-            raise job.sequence.error
+    def _require_fit(self, length: int) -> None:
+        if length > self.model.context:
+            raise ContextError(f"{length:,} tokens do not fit the context of {self.model.context:,}.")
 
 
-def _next_chunk(job: Job, scheduler: Scheduler) -> list[Chunk]:
-    chunks = [job.chunks.popleft()] if job.chunks else []
-    if not job.done:
-        scheduler.wake()  # the job may have paused for its reader
-    return chunks
+def _is_chat(given: Any) -> bool:
+    return isinstance(given, list | tuple) and any(isinstance(item, Mapping) for item in given[:1])

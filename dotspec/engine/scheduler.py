@@ -1,165 +1,219 @@
 """Runs many requests at once: they join and leave between rounds, and share every pass over the weights.
 
-The work happens on one thread, which exists only while there is some. Callers wait for chunks, so Ctrl-C or a dropped
-stream never interrupts a round: it marks the job as cancelled, and the next step leaves it out.
+The work happens on one thread, which exists only while there is some, and which Ctrl-C never reaches. Callers only
+append to its inbox and set flags (waiting.py). Any of them may start a thread, but only the one that gets `_busy`
+works, so there are never two.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
-from dotspec.decoders.interfaces import Turn
 from dotspec.decoders.prompts import first_tokens, read_prompts
 from dotspec.decoders.verify import run_round
+from dotspec.engine.jobs import Job, Request, Task
 from dotspec.engine.prefix_cache import PrefixCache
-from dotspec.errors import DotspecError
+from dotspec.errors import DotspecError, OutOfMemoryError
+from dotspec.kernels.shelter import spawn
 from dotspec.models import CHUNK, Model
-from dotspec.results import Chunk
 
-MOST_ACTIVE = 16  # sequences in a batch; later ones wait their turn
+MOST_ACTIVE = 16  # jobs in a step; later ones wait their turn
 SHARED_CHUNK = 64  # rows of prompt in a pass while other sequences are waiting for their next round
-READ_AHEAD = 8  # chunks that a stream may be ahead of its reader before it pauses
 SNAPSHOT_EVERY = 2 * CHUNK  # tokens of a long prompt
 
 _this_thread = threading.local()  # on a scheduler's thread, `model` is the one that it runs
 
 
-class Job:
-    """A request as the scheduler sees it. `notify` is called, on the scheduler's thread, when there is news."""
-
-    def __init__(self, turn: Turn, marks: tuple[int, ...], streaming: bool) -> None:
-        self.turn, self.sequence, self.streaming = turn, turn.sequence, streaming
-        self.prompt_length = len(self.sequence.tokens)
-        # Where to take snapshots: the template's marks, the prompt's end, and now and then on the way.
-        self.marks = {*marks, self.prompt_length, *range(SNAPSHOT_EVERY, self.prompt_length, SNAPSHOT_EVERY)}
-        self.chunks: deque[Chunk] = deque()
-        self.sent = self.prompt_length
-        self.started = self.done = self.cancelled = False
-        self.notify: Callable[[], object] = lambda: None
-
-    @property
-    def reading(self) -> bool:
-        return len(self.sequence.tokens) == self.prompt_length
-
-    @property
-    def paused(self) -> bool:
-        return len(self.chunks) >= READ_AHEAD and not self.cancelled
-
-    def publish(self, accepted: int = 0) -> None:
-        sequence = self.sequence
-        if self.streaming and not sequence.error:
-            logprobs = sequence.logprobs and sequence.logprobs[self.sent - self.prompt_length :]
-            chunk = Chunk(*sequence.reply.take(), sequence.tokens[self.sent :], accepted, logprobs)
-            chunk.round = sequence.rounds[-1] if sequence.rounds else None
-            if sequence.finished:
-                chunk.finish_reason, chunk.stats = sequence.finish_reason, sequence.stats
-                chunk.tool_calls = sequence.reply.tool_calls
-            self.sent = len(sequence.tokens)
-            self.chunks.append(chunk)
-        self.done = sequence.finished
-        if self.streaming or self.done:
-            self.notify()
-
-
 class Scheduler:
-    def __init__(self, model: Model, cache: PrefixCache) -> None:
-        self.model, self.cache = model, cache
-        self.thread: threading.Thread | None = None
+    def __init__(self, model: Model, cache: PrefixCache, budget: int) -> None:
+        self.model, self.cache, self.budget = model, cache, budget  # bytes for the states of all jobs
+        self._inbox: deque[Job] = deque()
         self._jobs: list[Job] = []  # in order of arrival
-        self._lock = threading.Lock()  # for the two fields above
-        self._closed = False
+        self._busy = threading.Lock()  # only a scheduler's thread takes it
+        self._has_news = self._closed = False
+        self._steps = 0
+
+    # For callers.
 
     @property
     def calling_back(self) -> bool:
         """Whether the caller is a drafter, inside a round of this model."""
         return getattr(_this_thread, "model", None) is self.model
 
-    def submit(self, jobs: list[Job]) -> None:
-        with self._lock:
-            self._jobs += jobs
-        self.wake()
+    @property
+    def idle(self) -> bool:
+        return not self._busy.locked()
 
-    def cancel(self, jobs: list[Job]) -> None:
-        """Safe in a finalizer, which may run on any thread at any time: it takes no lock."""
+    def submit(self, jobs: list[Job], notify: Callable[[], object]) -> None:
         for job in jobs:
-            job.cancelled = True
+            job.notify = notify
+        self._inbox.extend(jobs)
+        if self._inbox:
+            self.wake()
 
     def wake(self) -> None:
-        with self._lock:
-            if self._jobs and not (self.thread and self.thread.is_alive()):
-                self.thread = threading.Thread(target=self._run, name="dotspec-scheduler")
-                self.thread.start()
+        self._has_news = True  # a thread that is leaving looks at this after it has let go of `_busy`
+        if self.idle:
+            spawn(self._serve, "dotspec-scheduler")
 
     def close(self) -> None:
+        """End every job with an error, and wait for the step under way."""
         self._closed = True
-        self.wake()
-        if (thread := self.thread) and thread is not threading.current_thread():
-            thread.join()
+        while not self.calling_back and (self._inbox or self._jobs or not self.idle):
+            self.wake()
+            time.sleep(0.002)
         self.cache.snapshots.clear()
 
-    def _run(self) -> None:
-        _this_thread.model = self.model
-        while jobs := self._next_batch():
-            try:
-                if self._closed:
-                    raise DotspecError("The engine was closed.")
-                self.step(jobs)
-            except BaseException as error:  # the callers get it; the engine stays usable
-                for job in jobs:
-                    if not job.done:
-                        job.sequence.error = error
-                        job.publish()
+    def after_fork(self) -> None:
+        """In the child, which has no scheduler's thread. If that was at work, its jobs may be in any state."""
+        was_idle, self._busy = self.idle, threading.Lock()
+        for job in (*self._jobs, *self._inbox):
+            if not was_idle and not job.done:
+                job.error = DotspecError("This request was running when the process forked. Send it again.")
+                job.done = True
 
-    def _next_batch(self) -> list[Job]:
-        with self._lock:
-            self._jobs = [job for job in self._jobs if not job.done and not job.cancelled]
-            jobs = [job for job in self._jobs if self._closed or not job.paused][:MOST_ACTIVE]
-            if not jobs:
-                self.thread = None
-            return jobs
+    # On its own thread.
+
+    def _serve(self) -> None:
+        _this_thread.model = self.model
+        while self._has_news and (busy := self._busy).acquire(blocking=False):
+            try:
+                self._has_news = False
+                while self._try_a_step():
+                    pass
+            finally:
+                busy.release()
+
+    def _try_a_step(self) -> bool:
+        if not (jobs := self._admit()):
+            return False
+        try:
+            self.step(jobs)
+        except MemoryError:  # the budget was too hopeful. The largest job ends, and the others read their texts again.
+            self.cache.snapshots.clear()
+            if jobs := [job for job in jobs if not job.done]:
+                max(jobs, key=lambda job: job.need).end(OutOfMemoryError())
+            for job in self._jobs:
+                if job.started and not job.done:
+                    job.evict()
+        except BaseException as error:  # the callers get it; the engine stays usable
+            for job in jobs:
+                if not job.done:
+                    job.end(error)
+        return True
+
+    def _admit(self) -> list[Job]:
+        """The jobs of the next step: the oldest that fit. Others keep their states only in the room that is left."""
+        while self._inbox:
+            self._jobs.append(self._inbox[0])
+            self._inbox.popleft()
+        needs = {job: job.need for job in self._jobs if not job.done and not job.cancelled}
+        for job, need in needs.items():
+            if self._closed:
+                job.end(DotspecError("The engine was closed."))
+            elif need > self.budget:
+                job.end(OutOfMemoryError.past_budget(need, self.budget))
+        self._jobs = [job for job in needs if not job.done]
+
+        admitted, room = list[Job](), self.budget
+        for job in self._jobs:
+            if not job.paused:
+                if len(admitted) == MOST_ACTIVE or needs[job] > room:
+                    break  # nobody overtakes it, or a large job might wait for ever
+                admitted.append(job)
+                room -= needs[job]
+        for job in [job for job in self._jobs if job.started and job not in admitted]:
+            if needs[job] <= room:
+                room -= needs[job]
+                continue
+            job.evict()
+            if job.paused:  # or a slow reader would push the others out whenever it came back
+                self._jobs = [*(other for other in self._jobs if other is not job), job]
+        return admitted
 
     def step(self, jobs: list[Job]) -> None:
-        """One pass over some prompts' next tokens, then one round for the sequences that were already replying."""
-        replying = [job for job in jobs if not job.reading]
-        self._read([job for job in jobs if job.reading], SHARED_CHUNK if replying else CHUNK)
+        """A pass over some prompts, one for a task, and a round for the sequences that were already replying."""
+        self._steps += 1
+        requests, tasks = [job for job in jobs if isinstance(job, Request)], [j for j in jobs if isinstance(j, Task)]
+        replying = [request for request in requests if request.replying]
+        rows = SHARED_CHUNK if replying else CHUNK
+        if reading := [request for request in requests if not request.replying]:
+            self._read(reading, rows)
+        if tasks:
+            tasks[self._steps % len(tasks)].step(rows)
         if replying:
-            results = run_round(self.model, [job.turn for job in replying])
-            for job, result in zip(replying, results, strict=True):
-                self._report(job, result.accepted)
+            # Very deep drafts do not fit one pass. They take turns, and the others have a round in every step.
+            shallow, *deep = _passes(replying)
+            self._round(shallow)
+            if deep:
+                self._round(deep[self._steps % len(deep)])
 
-    def _read(self, jobs: list[Job], rows: int) -> None:
-        counts: dict[Job, int] = {}
-        # The shortest first, so that a quick question does not wait for a long document.
-        for job in sorted(jobs, key=lambda job: job.prompt_length - job.sequence.state.length):
-            if not rows:
-                break
-            if not job.started:
-                self._start(job)
-            position = job.sequence.state.length
-            if position < job.prompt_length and not job.sequence.finished:
-                counts[job] = min(rows, min(mark for mark in job.marks if mark > position) - position)
-                rows -= counts[job]
+    def _round(self, requests: list[Request]) -> None:
+        results = run_round(self.model, [request.turn for request in requests])
+        for request, result in zip(requests, results, strict=True):
+            self._report(request, result.accepted)
+
+    def _read(self, requests: list[Request], rows: int) -> None:
+        counts = self._share(requests, rows)
+        read = [request.sequence.untold for request in counts]
         if counts:
-            read_prompts(self.model, [job.turn for job in counts], list(counts.values()))
-        for job in counts:
-            if job.sequence.state.length in job.marks and not job.sequence.error:
-                self.cache.save(job.sequence)
-        ready = [job for job in jobs if job.sequence.state.length == job.prompt_length and not job.sequence.finished]
-        if ready:
-            first_tokens(self.model, [job.sequence for job in ready])
-        for job in jobs:
-            if job in ready or job.sequence.finished:
-                self._report(job)
+            read_prompts(self.model, [request.turn for request in counts], list(counts.values()))
+        for request, rows_kept in zip(counts, read, strict=True):
+            request.note_rows(self.model, rows_kept[-1])
+            if request.sequence.state.length in request.marks and not request.sequence.error:
+                self.cache.save(request.sequence)
+        ready = [request for request in requests if not request.unread and not request.replying]
+        if picking := [request.sequence for request in ready if not request.sequence.finished]:
+            first_tokens(self.model, picking)
+        for request in requests:
+            if request in ready or request.sequence.error:
+                self._report(request)
 
-    def _start(self, job: Job) -> None:
-        job.started = True
-        shared = self.cache.restore(job.sequence)
-        if shared - job.sequence.state.length >= SHARED_CHUNK // 2:  # two texts part here, so a third may as well
-            job.marks.add(shared)
+    def _share(self, requests: list[Request], rows: int) -> dict[Request, int]:
+        """Half of the rows are the oldest prompt's, so that it is read however many others come.
 
-    def _report(self, job: Job, accepted: int = 0) -> None:
-        if job.sequence.finish_reason and not job.sequence.error:
-            self.cache.save(job.sequence)  # the next turn of a chat starts with all this
-        job.publish(accepted)
+        The shortest have the rest, so that a quick question does not wait for a long document.
+        """
+        counts, oldest = dict[Request, int](), requests[0]
+        for request, most in [(oldest, rows // 2), *((r, rows) for r in sorted(requests, key=lambda r: r.unread))]:
+            if rows and not request.started:
+                self._start(request)
+            given = counts.get(request, 0)
+            position = request.sequence.state.length
+            to_mark = min((mark - position for mark in request.marks if mark > position), default=request.unread)
+            if more := min(most, rows, min(request.unread, to_mark) - given):
+                counts[request], rows = given + more, rows - more
+        return counts
+
+    def _start(self, request: Request) -> None:
+        request.started, sequence = True, request.sequence
+        request.marks.update(range(SNAPSHOT_EVERY, request.prompt_length, SNAPSHOT_EVERY))
+        if request.prompt_logprobs is None and len(sequence.tokens) == request.prompt_length:
+            shared = self.cache.restore(sequence)
+            if shared - sequence.state.length >= SHARED_CHUNK // 2:  # two texts part here, so a third may as well
+                request.marks.add(shared)
+
+    def _report(self, request: Request, accepted: int = 0) -> None:
+        sequence = request.sequence
+        if isinstance(sequence.error, MemoryError):
+            sequence.error = OutOfMemoryError()
+        try:
+            if sequence.finish_reason and not sequence.error:
+                self.cache.save(sequence)  # the next turn of a chat starts with all this
+        except MemoryError:
+            self.cache.snapshots.clear()
+        request.publish(accepted)
+
+
+def _passes(requests: list[Request]) -> list[list[Request]]:
+    """Groups of at most CHUNK rows, the shallowest drafts first."""
+    groups, room = list[list[Request]](), 0
+    for request in sorted(requests, key=lambda request: request.rows):
+        if request.rows > room:
+            groups, room = [*groups, []], CHUNK
+        groups[-1].append(request)
+        room -= request.rows
+    return groups

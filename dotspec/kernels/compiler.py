@@ -26,7 +26,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from dotspec.errors import DotspecError
 from dotspec.kernels.isa import ISA
+from dotspec.kernels.shelter import sheltered
 from dotspec.kernels.simd import BYTES, FLOATS, WORDS, Builder, Floats, Value, f32, i8, i32, i64, jit, leaf, read
 
 
@@ -127,12 +129,30 @@ def kernel(twin: Callable[..., None]) -> Callable[[Callable[..., None]], Kernel]
 # Called with a kernel's name before it is compiled, which takes a second or so. Front ends replace it.
 on_compile: Callable[[str], None] = lambda name: None  # noqa: E731
 
-_lock = threading.RLock()
+_lock = threading.Lock()
 _loaded: dict[str, tuple[int, Any]] = {}  # name: the address, and the engine that owns the code
+_llvm_is_stuck = False  # the process was forked while another thread held LLVM's and numba's locks
+
+
+def _after_fork() -> None:
+    global _llvm_is_stuck
+    _llvm_is_stuck = _lock.locked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def machine_code(name: str, entry: Callable[[], Callable[..., None]]) -> int:
     """The address of `entry()` as the C function `void name(int64 *, int64, int64)`."""
+    if name not in _loaded:
+        if _llvm_is_stuck:
+            raise DotspecError("This process was forked while a kernel was loading. Fork between requests.")
+        sheltered(lambda: _load(name, entry), "dotspec-compiler")  # Ctrl-C in numba or LLVM could leave a lock held
+    return _loaded[name][0]
+
+
+def _load(name: str, entry: Callable[[], Callable[..., None]]) -> None:
     with _lock:
         if name not in _loaded:
             code = _read_cache(name)
@@ -144,7 +164,6 @@ def machine_code(name: str, entry: Callable[[], Callable[..., None]]) -> int:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _loaded[name] = engine.get_function_address(f"dotspec_{name}"), engine
-        return _loaded[name][0]
 
 
 def to_llvm(name: str, entry: Callable[..., None]) -> Any:
@@ -175,11 +194,17 @@ def _target() -> Any:
 
 
 @functools.cache
-def _cache_folders() -> list[Path]:
-    """Where compiled kernels may be kept, best first. The name covers everything that the code depends on."""
+def build_name() -> str:
+    """Covers everything that the machine code depends on."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     versions = f"{numba.__version__} {llvmlite.__version__} {llvm.get_process_triple()} {llvm.get_host_cpu_name()}"
-    name = f"{ISA.name}-{hashlib.sha256(sources + versions.encode()).hexdigest()[:16]}"
+    return f"{ISA.name}-{hashlib.sha256(sources + versions.encode()).hexdigest()[:16]}"
+
+
+@functools.cache
+def _cache_folders() -> list[Path]:
+    """Where compiled kernels may be kept, best first."""
+    name = build_name()
     if chosen := os.environ.get("DOTSPEC_CACHE"):
         return [Path(chosen, name)]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

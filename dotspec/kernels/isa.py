@@ -7,6 +7,8 @@ import os
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import numba
+from numba.core.codegen import get_host_cpu_features
 
 from dotspec.errors import DotspecError
 
@@ -32,12 +34,17 @@ ALL = (  # best first
 
 
 def available() -> list[Isa]:
-    """The instruction sets that this CPU can run, best first."""
-    try:
-        host = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:  # LLVM cannot list the features on every system
-        host = set()
-    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
+    """The instruction sets that this CPU can run, best first.
+
+    numba first compiles each kernel for its own target, and LLVM aborts the process at an instruction which that
+    lacks. So settings such as NUMBA_CPU_NAME=generic and NUMBA_ENABLE_AVX=0 narrow the choice.
+    """
+    settings = vars(numba.config)
+    host = set(get_host_cpu_features().split(","))  # such as "+avx2"; empty where LLVM cannot list them
+    if settings["CPU_FEATURES"] is not None:
+        host &= set(settings["CPU_FEATURES"].split(","))
+    host = {feature[1:] for feature in host if feature.startswith("+")}
+    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")) and not settings["CPU_NAME"]:
         host |= {"neon", "dotprod"}
     return [isa for isa in ALL if host.issuperset(isa.features)]
 
@@ -46,7 +53,7 @@ def _choose() -> Isa:
     choices = {isa.name: isa for isa in available()}
     name = os.environ.get("DOTSPEC_ISA") or next(iter(choices))
     if name not in choices:
-        raise DotspecError(f"DOTSPEC_ISA is {name!r}, but this CPU can run only: {', '.join(choices)}")
+        raise DotspecError(f"DOTSPEC_ISA is {name!r}, but this CPU, as numba sees it, runs only: {', '.join(choices)}")
     return choices[name]
 
 

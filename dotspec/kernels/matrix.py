@@ -66,10 +66,12 @@ class Matrix:
         if self.format.type != self.tensor.type:  # decoding makes several float copies of the slab
             step = max(1, step // LANES // 8) * LANES
         for start in range(0, self.rows, step):
+            self.tensor.check()
             slab = self.raw[index, start : start + step]
             self.pack(backend, slab, target, start)
             if release:
                 self.tensor.release(slab)
+        self.tensor.check()
         self.addresses[index] = target.ctypes.data
 
 
@@ -133,6 +135,14 @@ def resident(matrices: Sequence[Matrix], memory: int) -> list[Matrix]:
 
 def load_matrices(backend: Backend, matrices: Sequence[Matrix], advance: Callable[[int], None]) -> None:
     """Pack matrices into one run of memory. `advance` is given the file's bytes as they are read."""
+    if not backend.compiled:  # the twins read the file's own layout
+        for matrix in matrices:
+            matrix.tensor.check()
+            matrix.raw = matrix.raw.copy()
+            matrix.tensor.release()
+            matrix.tensor.check()
+            advance(matrix.raw.size)
+        return
     sizes = [-(-matrix.count * matrix.size // 64) * 64 for matrix in matrices]
     memory = aligned_zeros((sum(sizes),), np.uint8)
     for matrix, size in zip(matrices, sizes, strict=True):

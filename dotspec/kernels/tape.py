@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from dotspec.kernels.compiler import Kernel
+from dotspec.kernels.shelter import sheltered
 from dotspec.kernels.spans import Span, Spans
 from dotspec.kernels.threads import COLUMNS, JOINED, STAGE, Pool
 
@@ -37,7 +38,10 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray
         memory = np.zeros(size + 64, np.uint8)
         return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
     private = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS} if hasattr(mmap, "MAP_PRIVATE") else {}
-    mapping = mmap.mmap(-1, size, **private)
+    try:
+        mapping = mmap.mmap(-1, size, **private)
+    except OSError as error:
+        raise MemoryError(f"Cannot map {size:,} bytes: {error}") from None
     if size >= 1 << 22:
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -51,14 +55,23 @@ class Backend:
         self.threads = threads
         self.compiled = compiled  # if not, the twins do the work
         self.lock = threading.RLock()
-        self.spare: dict[int, list[np.ndarray]] = defaultdict(list)  # size: blocks that no recording is using
+        # By size, the blocks that no recording is using. Tapes own them, so a block goes with the last that has it.
+        self.spare: dict[int, list[weakref.ref[np.ndarray]]] = defaultdict(list)
         self.close: Callable[[], object] = lambda: None
 
     @functools.cached_property
     def pool(self) -> Pool:
-        pool = Pool(self.threads)
-        self.close = weakref.finalize(self, pool.close)
-        return pool
+        def start() -> Pool:
+            pool = Pool(self.threads)
+            self.close = weakref.finalize(self, pool.close)
+            return pool
+
+        return sheltered(start, "dotspec-pool")
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        if "pool" in vars(self):
+            self.pool.after_fork()
 
 
 class _Lease:
@@ -68,12 +81,14 @@ class _Lease:
     """
 
     def __init__(self, backend: Backend, size: int) -> None:
-        self.spare = backend.spare[size]
-        self.block = self.spare.pop() if self.spare else aligned_zeros((size,), np.uint8)
-        self.__array_interface__ = self.block.__array_interface__
+        self.spare, block = backend.spare[size], None
+        while block is None:
+            block = self.spare.pop()() if self.spare else aligned_zeros((size,), np.uint8)
+        self.block, self.__array_interface__ = block, block.__array_interface__
 
     def __del__(self) -> None:
-        self.spare.append(self.block)
+        with contextlib.suppress(AttributeError):  # there was no memory for the block
+            self.spare.append(weakref.ref(self.block))
 
 
 def _is_leased(value: Any) -> bool:
@@ -83,7 +98,7 @@ def _is_leased(value: Any) -> bool:
 
 
 def _unleased(value: Any) -> Any:
-    """The same memory without the lease, for a tape to keep. The block lives as long as the backend."""
+    """The same memory without the lease, for a tape to keep. The block lives as long as the tape."""
     return np.asarray(SimpleNamespace(__array_interface__=value.__array_interface__)) if _is_leased(value) else value
 
 
@@ -102,6 +117,7 @@ class Tape:
         """Working memory. Its contents last only for one run of the tape."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         lease = _Lease(self.backend, 1 << (size - 1).bit_length())
+        self._kept.append(lease.block)
         return np.asarray(lease)[:size].view(dtype).reshape(shape)
 
     def tasks(self, floats: int, parts: int) -> int:
@@ -144,6 +160,7 @@ class Recorded:
     """`function(tape, *arrays) -> array`, callable on real arrays. It is recorded once for each shape of input."""
 
     KEEP = 128  # tapes; recording a 2B model's pass again takes some 20 ms
+    LARGEST = 64 << 20  # bytes of output. A larger pass is rare, so it keeps neither its tape nor its memory.
 
     def __init__(self, backend: Backend, function: Callable[..., np.ndarray]) -> None:
         self.backend = backend
@@ -155,7 +172,9 @@ class Recorded:
         key = (len(spans), *(array.shape for array in arrays))
         with self.backend.lock:
             recording = self._tapes.pop(key) if key in self._tapes else self._record(arrays, len(spans))
-            tape, inputs, output = self._tapes[key] = recording
+            tape, inputs, output = recording
+            if output.nbytes <= self.LARGEST:
+                self._tapes[key] = recording
             if len(self._tapes) > self.KEEP:
                 del self._tapes[next(iter(self._tapes))]  # the least recently used
             for buffer, array in zip(inputs, arrays, strict=True):

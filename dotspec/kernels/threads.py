@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
+from queue import SimpleQueue
 
 import numpy as np
 from llvmlite import ir
@@ -105,31 +106,36 @@ class Pool:
         words = np.zeros(24, np.int64)
         self._shared = words[-words.ctypes.data % 64 // 8 :]  # one cache line
         self._address = self._shared.ctypes.data
-        self._wake = threading.Condition()
-        self._closed = False
-        self._workers = [threading.Thread(target=self._serve, name="dotspec", daemon=True) for _ in range(threads - 1)]
+        # A worker sleeps on its bell. Ringing is one call into C, so Ctrl-C cannot leave a lock held.
+        self._bells: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(threads - 1)]
+        self._workers = [
+            threading.Thread(target=self._serve, args=[bell], name="dotspec", daemon=True) for bell in self._bells
+        ]
         for worker in self._workers:
             worker.start()
 
     def run(self, program: int) -> None:
         try:
             self._shared[BUSY] = 1
-            with self._wake:
-                self._wake.notify_all()
+            for bell in self._bells:
+                if bell.empty():
+                    bell.put(True)
             self._work(self._address, program, self._give_way)
         finally:  # Ctrl-C may arrive before the program starts
             self._shared[BUSY] = 0
 
     def close(self) -> None:
-        with self._wake:
-            self._closed = True
-            self._wake.notify_all()
+        for bell in self._bells:
+            bell.put(False)
         if threading.current_thread() not in self._workers:  # the garbage collector may run on any thread
             for worker in self._workers:
                 worker.join(1)
 
-    def _serve(self) -> None:
-        while not self._closed:
-            self._work(self._address, 0, self._give_way)
-            with self._wake:
-                self._wake.wait_for(lambda: self._shared[BUSY] or self._closed)
+    def after_fork(self) -> None:
+        """The child has no workers, so its callers do all the work, and nobody will finish a program under way."""
+        self._shared[:], self._bells, self._workers = 0, [], []
+
+    def _serve(self, bell: SimpleQueue[bool]) -> None:
+        while bell.get():
+            if self._shared[BUSY]:
+                self._work(self._address, 0, self._give_way)

@@ -126,6 +126,53 @@ def test_tokens_and_log_probabilities_come_from_the_raw_logits(engine):
         assert entry.top == [(other, pytest.approx(row[other], abs=1e-4)) for other in np.argsort(-row)[:3]]
 
 
+def log_probabilities(engine, tokens):
+    """Of each token but the first."""
+    logits = engine.logits(tokens[:-1]).astype(float)
+    return (logits[range(len(logits)), tokens[1:]] - np.log(np.exp(logits).sum(1))).tolist()
+
+
+@pytest.mark.parametrize("name", ["hybrid", "window"])
+def test_score_reads_the_prompt_once_and_agrees_with_the_logits(zoo, name, monkeypatch):
+    engine, prompt, rows = zoo.engine(name), some_tokens(70), []
+    choices = [some_tokens(length, length) for length in (3, 0, 1, 300, 2, 40, 5, 6, 7, 1, 9)]
+    expected = [log_probabilities(engine, prompt + choice)[69:] for choice in choices]
+    forward = engine.model.forward
+    monkeypatch.setattr(engine.model, "forward", lambda feeds: rows.extend(f.tokens for f in feeds) or forward(feeds))
+    assert engine.score(prompt, choices) == [pytest.approx(each, abs=1e-4) for each in expected]
+    assert sum(map(len, rows)) == len(prompt) + sum(len(choice[1:]) for choice in choices)
+
+
+def test_score_takes_text_and_messages(engine):
+    ids = engine.tokenizer.encode
+    assert engine.score("abc", [" the end", "<|im_end|>"]) == engine.score(ids("abc"), [ids(" the end"), [END_TOKEN]])
+    assert engine.score(USER, ["b"], thinking=False) == engine.score(engine.render(USER, thinking=False), ["b"])
+    assert engine.score("abc", []) == []
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_the_prompts_own_log_probabilities(zoo, max_tokens):
+    prompt, options = some_tokens(300), {"prompt_logprobs": 2, "max_tokens": max_tokens}
+    with zoo.load("hybrid") as caching:
+        entries = caching.generate(prompt, **options).prompt_logprobs
+        first, *later = caching.stream(prompt, **options)
+        assert [entry.logprob for entry in entries] == pytest.approx(log_probabilities(caching, prompt), abs=1e-4)
+    assert [entry.token for entry in entries] == prompt[1:] and len(entries[0].top) == 2
+    assert first.prompt_logprobs == entries and not any(chunk.prompt_logprobs for chunk in later)
+
+
+def test_a_batch_may_mix_chats_and_raw_prompts(engine):
+    options = {"max_tokens": 9, "logprobs": 0}
+    alone = [engine.chat(USER, thinking=True, **options), engine.generate("abc", **options)]
+    assert list(map(outcome, engine.generate_batch([USER, "abc"], thinking=True, **options))) == [*map(outcome, alone)]
+
+
+def test_the_authors_sampling_settings(zoo, engine):
+    given = {"temp": 1.0, "top_p": 0.95, "top_k": 20, "min_p": 7.0, "penalty_repeat": "none"}
+    with zoo.load("llama", {"metadata": {f"general.sampling.{key}": value for key, value in given.items()}}) as own:
+        assert own.recommended == {"temperature": 1, "top_p": 0.95, "top_k": 20} and engine.recommended == {}
+
+
 def test_seeds(engine):
     first, again, other, *unseeded = (
         engine.generate("a", temperature=2, seed=seed, max_tokens=20, ignore_eos=True).tokens
@@ -208,6 +255,15 @@ def test_progress_counts_the_bytes_of_both_files(zoo):
         (lambda e: e.generate("a", drafter="model"), "draft model"),
         (lambda e: e.generate_batch("abc"), "list of prompts"),
         (lambda e: e.generate_batch(["a", [999]]), "999"),
+        (lambda e: e.generate_batch(["a"] * 50 + [""], drafter=Scripted(None)), "empty"),
+        (lambda e: e.generate_batch(["a"], thinking=True), "thinking"),
+        (lambda e: e.generate("a b " * 10**6), "tokens"),
+        (lambda e: e.generate_batch([[{"role": "user", "content": "a b " * 10**6}]]), "tokens"),
+        (lambda e: e.score("a", "b"), "list of choices"),
+        (lambda e: e.score("", ["b"]), "empty"),
+        (lambda e: e.score("a", [[999]]), "999"),
+        (lambda e: e.score("a", ["b"], top_k=1), "top_k"),
+        (lambda e: e.score([1] * 500, [[1] * 13]), "513 tokens.*context"),
         (lambda e: e.stream([999]), "999"),
         (lambda e: e.stream([]), "empty"),
         (lambda e: e.astream("a", top_p=2), "top_p"),
@@ -233,6 +289,10 @@ def test_a_bad_request_is_refused_and_the_next_one_succeeds(engine, call, cause)
         {"mtp": "yes"},
         {"cache_bytes": -1},
         {"progress": 1},
+        {"cache_dir": 1},
+        {"cache_dir": __file__},
+        {"disk_bytes": -1},
+        {"sequence_bytes": 0},
     ],
     ids=str,
 )

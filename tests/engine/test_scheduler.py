@@ -10,18 +10,23 @@ from hypothesis import strategies as st
 from dotspec import RequestError
 from dotspec.chat import ReplyForm
 from dotspec.decoders.choice import Decoders
+from dotspec.engine.jobs import READ_AHEAD, Request
 from dotspec.engine.prefix_cache import PrefixCache
-from dotspec.engine.scheduler import MOST_ACTIVE, READ_AHEAD, SHARED_CHUNK, Job, Scheduler
+from dotspec.engine.scheduler import MOST_ACTIVE, SHARED_CHUNK, Scheduler
+from dotspec.models import CHUNK
 from dotspec.options import Options
 from tests.decoders.steering import Scripted, finish, outcome
 from tests.decoders.zoo import some_tokens
-from tests.kernels.waiting import wait_until_idle
+from tests.kernels.waiting import eventually, wait_until_idle
 
 FEW = {"favourites": 3}
+AMPLE = 1 << 40
 
 
 def job_for(decoders, prompt, marks=(), streaming=False, **options):
-    return Job(decoders.begin(prompt, Options.parse(options, decoders.model.vocab_size), ReplyForm()), marks, streaming)
+    return Request(
+        decoders.begin(prompt, Options.parse(options, decoders.model.vocab_size), ReplyForm()), marks, streaming
+    )
 
 
 # Prompts are starts of one text with one of a few endings, so that many share a prefix or contain another.
@@ -63,7 +68,7 @@ def test_any_mix_of_requests_gives_each_its_solo_reply(zoo, name, drafter, reque
     engine = zoo.engine(name, FEW)
     model, cache = engine.model, PrefixCache(budget)
     decoders = Decoders(model, zoo.engine(drafter, FEW).model)
-    scheduler, waiting = Scheduler(model, cache), {}
+    scheduler, waiting = Scheduler(model, cache, AMPLE), {}
     for r in requests:
         drafting = {"drafter": r["mode"], "draft_tokens": r["depth"]}
         waiting[job_for(decoders, r["prompt"], (), r["streaming"], **drafting, **r["options"])] = r
@@ -73,6 +78,9 @@ def test_any_mix_of_requests_gives_each_its_solo_reply(zoo, name, drafter, reque
             scheduler.step(active)
         if now in evictions:
             del cache.snapshots[::2]
+            for job in active[::2]:
+                if not job.done:
+                    job.evict()
         assert cache.size <= budget
 
     for job, r in waiting.items():
@@ -113,13 +121,44 @@ def test_newcomers_wait_for_a_place(zoo, passes):
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_question(zoo, passes):
     model = zoo.engine("hybrid").model
-    scheduler, decoders = Scheduler(model, PrefixCache(0)), Decoders(model, None)
+    scheduler, decoders = Scheduler(model, PrefixCache(0), AMPLE), Decoders(model, None)
     replying, long, short = (job_for(decoders, some_tokens(length), draft_tokens=0) for length in (1, 400, 5))
     scheduler.step([replying])
     for _ in range(3):
         scheduler.step([replying, long, short])
-    assert long.reading and [len(job.sequence.completion().tokens) for job in (replying, short)] == [4, 3]
+    assert long.unread and [len(job.sequence.completion().tokens) for job in (replying, short)] == [4, 3]
     assert max(map(sum, passes)) == SHARED_CHUNK
+
+
+def test_the_oldest_prompt_is_read_while_shorter_ones_keep_coming(zoo):
+    model = zoo.engine("hybrid").model
+    scheduler, decoders = Scheduler(model, PrefixCache(0), AMPLE), Decoders(model, None)
+    long, short = job_for(decoders, some_tokens(500), max_tokens=1), []
+    for _ in range(4):
+        short += [job_for(decoders, some_tokens(100), max_tokens=1) for _ in range(3)]
+        scheduler.step([job for job in (long, *short) if not job.done])
+    assert long.done and sum(job.done for job in short) >= 4
+
+
+def test_deep_drafts_take_turns_in_passes_of_bounded_size(zoo, passes):
+    model = zoo.engine("hybrid").model
+    scheduler, decoders = Scheduler(model, PrefixCache(0), AMPLE), Decoders(model, None)
+    wrong = SimpleNamespace(propose=lambda tokens, k: [0] * k)
+    jobs = [job_for(decoders, [1], drafter=wrong, draft_tokens=k, ignore_eos=True) for k in (255, 255, 255, 1)]
+    for _ in range(4):
+        scheduler.step(jobs)
+    assert [job.sequence.stats.passes for job in jobs] == [1, 1, 1, 3] and max(map(sum, passes)) == CHUNK
+
+
+def test_a_huge_batch_lets_another_caller_in(zoo):
+    engine, order = zoo.engine("llama"), []
+    noting = SimpleNamespace(propose=lambda tokens, k: order.append(tokens[0]) or [])
+    options = {"drafter": noting, "draft_tokens": 1, "max_tokens": 3, "ignore_eos": True}
+    with ThreadPoolExecutor(1) as pool:
+        batch = pool.submit(engine.generate_batch, [[1]] * 400, **options)
+        eventually(lambda: order)
+        engine.generate([2], **options)
+        assert len(batch.result()) == 400 and order.index(2) < 300
 
 
 def test_one_sequences_error_spares_the_others(zoo):
@@ -130,7 +169,7 @@ def test_one_sequences_error_spares_the_others(zoo):
         job_for(decoders, [1], logit_bias=dict.fromkeys(range(model.vocab_size), float("-inf"))),
         job_for(decoders, [1], max_tokens=9),
     ]
-    scheduler = Scheduler(model, PrefixCache(1 << 30))
+    scheduler = Scheduler(model, PrefixCache(1 << 30), AMPLE)
     while active := [job for job in jobs if not job.done]:
         scheduler.step(active)
     assert [type(job.sequence.error) for job in jobs] == [ZeroDivisionError, RequestError, type(None)]
@@ -140,8 +179,8 @@ def test_one_sequences_error_spares_the_others(zoo):
 def test_a_failed_pass_reaches_the_caller_and_the_next_request_succeeds(zoo, monkeypatch):
     expected = outcome(zoo.engine("hybrid").generate("abc", max_tokens=9))
     with zoo.load("hybrid") as engine:
-        with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr(engine.model, "logits", lambda hidden: bytearray(1 << 62))
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(engine.model, "logits", lambda hidden: 1 / 0)
             engine.generate("abc", max_tokens=9)
         assert outcome(engine.generate("abc", max_tokens=9)) == expected
 

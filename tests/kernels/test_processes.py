@@ -61,6 +61,10 @@ def test_the_dot_products_of_other_cpus_in_emulation(name, quant):
     output("-m", "tests.kernels.emulate", name, "-xq", KERNEL_TESTS[0], "-k", f"[{quant}] and (twin or overflow)")
 
 
+def test_numba_may_be_told_to_compile_for_a_generic_cpu(tmp_path):
+    assert "rms_norm" in output("-c", COMPILE_AND_RUN, NUMBA_CPU_NAME="generic", DOTSPEC_CACHE=str(tmp_path))
+
+
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():
     error = python("-c", "import dotspec; dotspec.load('fable')", DOTSPEC_ISA="mmx").stderr
     assert "DotspecError: DOTSPEC_ISA is 'mmx'" in error and "portable" in error

@@ -1,0 +1,164 @@
+"""Snapshots on disk, for later processes.
+
+A snapshot is a JSON file that names its arrays, and each array is a file. Every file is named by the SHA-256 of its
+bytes. So snapshots along one text share their pages, a damaged or half-written file gives itself away, and processes
+need no lock: two that write one name write the same bytes, and a file that has gone is only a miss.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from dotspec.errors import RequestError
+from dotspec.kernels.compiler import build_name
+from dotspec.kernels.tape import aligned_zeros
+
+MOST_FILES = 8192  # each save lists them all
+MOST_ENTRIES = 256  # the most recently used snapshots of a model; every new prompt is compared with each
+_OURS = re.compile(r"([0-9a-f]{16}-)?[0-9a-f]{64}")  # a snapshot's name starts with its model's key
+_BINARY = getattr(os, "O_BINARY", 0)
+
+
+@dataclass(eq=False)
+class Entry:
+    """What it takes to choose a snapshot without loading it."""
+
+    name: str
+    tokens: np.ndarray
+    mode: str
+    can_rewind: tuple[bool, bool]  # the trunk's state, and the drafter's
+
+
+def model_key(facts: Iterable[object]) -> str:
+    """Covers all that a state's bits depend on: these facts about the model, our source, the compiler and the CPU."""
+    source = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return _digest(b"".join(source) + repr([*facts, build_name(), np.__version__]).encode())[:16]
+
+
+class DiskCache:
+    def __init__(self, parent: Path, budget: int, key: str) -> None:
+        self.folder, self.budget, self.key = _private_folder(parent), budget, key
+        self._entries: dict[str, Entry] = {}
+        self._arrays: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()  # those in memory too, by name
+
+    def entries(self) -> list[Entry]:
+        names = [name for _, _, name in self._files(self.key)[:MOST_ENTRIES]]
+        found = ((name, self._entries.get(name) or self._entry(name)) for name in names)
+        self._entries = {name: entry for name, entry in found if entry}
+        return list(self._entries.values())
+
+    def load(self, entry: Entry) -> Any:
+        """The parts that were saved, or None if any file is damaged or gone."""
+
+        def decode(value: dict[str, Any]) -> Any:
+            if "array" not in value:
+                return value
+            name = value["array"]
+            if (array := self._arrays.get(name)) is None:
+                array = self._arrays[name] = self._read(name, aligned_zeros(value["shape"], value["type"]))
+            if [list(array.shape), array.dtype.str] == [value["shape"], value["type"]]:
+                return array  # itself, for a page is known to be shared by its identity
+            return np.frombuffer(array, value["type"]).reshape(value["shape"])
+
+        try:
+            return json.loads(self._read(entry.name).tobytes(), object_hook=decode)["parts"]
+        except OSError:
+            self._remove(entry.name)
+            return None
+
+    def save(self, tokens: np.ndarray, mode: str, can_rewind: tuple[bool, bool], parts: Any) -> None:
+        """`parts` is JSON, but for arrays, which must never change again. A full disk only loses the snapshot."""
+        known, files = {id(array): name for name, array in self._arrays.items()}, dict[str, Any]()
+
+        def encode(array: np.ndarray) -> dict[str, Any]:
+            name = known.get(id(array)) or _digest(array)
+            files[name] = self._arrays[name] = array
+            return {"array": name, "type": array.dtype.str, "shape": array.shape}
+
+        whole = {"tokens": tokens.tolist(), "mode": mode, "can_rewind": can_rewind, "parts": parts}
+        text = json.dumps(whole, default=encode).encode()
+        name = f"{self.key}-{_digest(text)}"
+        files[name] = np.frombuffer(text, np.uint8)  # last, so that nobody finds it before its arrays
+        if sum(array.nbytes for array in files.values()) > self.budget or len(files) > MOST_FILES:
+            return
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted, to empty it
+            now = time.time_ns()
+            for each, array in files.items():
+                self._write(each, array)
+                os.utime(self.folder / each, ns=(now, now - 1000 * (each == name)))  # so it goes before its arrays
+        self._trim()
+
+    def _entry(self, name: str) -> Entry | None:
+        try:
+            about = json.loads(self._read(name).tobytes())
+        except OSError:
+            return None
+        return Entry(name, np.array(about["tokens"]), about["mode"], tuple(about["can_rewind"]))
+
+    def _read(self, name: str, into: np.ndarray | None = None) -> np.ndarray:
+        with (self.folder / name).open("rb") as file:
+            data = np.empty(os.fstat(file.fileno()).st_size, np.uint8) if into is None else into
+            file.readinto(data)
+        if not name.endswith(_digest(data)):
+            self._remove(name)  # or `_write` would take it for sound
+            raise OSError(f"{name} is damaged")
+        return data
+
+    def _write(self, name: str, array: np.ndarray) -> None:
+        with open(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | _BINARY, 0o600), "wb") as file:
+            if os.fstat(file.fileno()).st_size != array.nbytes:
+                file.write(array.reshape(-1).view(np.uint8).data)
+                file.truncate()
+
+    def _trim(self) -> None:
+        total = 0
+        for count, (_, size, name) in enumerate(self._files()):
+            total += size
+            if total > self.budget or count >= MOST_FILES:
+                self._remove(name)
+
+    def _files(self, prefix: str = "") -> list[tuple[int, int, str]]:
+        """The time, size and name of each, the most recently used first."""
+        files = []
+        with contextlib.suppress(OSError), os.scandir(self.folder) as listing:
+            for file in listing:
+                if file.name.startswith(prefix) and _OURS.fullmatch(file.name):
+                    with contextlib.suppress(OSError):
+                        files.append((file.stat().st_mtime_ns, file.stat().st_size, file.name))
+        return sorted(files, reverse=True)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
+
+
+def _digest(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _private_folder(parent: Path) -> Path:
+    """Snapshots hold the user's prompts, and one that somebody else planted could change a reply."""
+    user = os.getuid() if hasattr(os, "getuid") else None
+    folder = parent / ("prompts" if user is None else f"prompts-{user}")
+    try:
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if user is not None and folder.lstat().st_uid != user:
+            raise PermissionError(f"{folder} belongs to another user")
+        folder.chmod(0o700)
+    except (OSError, ValueError) as error:
+        raise RequestError(f"cache_dir cannot be {parent}: {error}. Choose a folder of your own.") from None
+    return folder

@@ -1,0 +1,59 @@
+"""Reading given text, with nothing generated. The generators are the work of a `Task`: one pass for each yield."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from dotspec.decoders.sequence import Sequence
+from dotspec.kv_cache import State
+from dotspec.models import Feed, Model
+from dotspec.results import TokenLogprob
+from dotspec.sampling.sampler import token_logprob
+
+SCORED_ROWS = 32  # at a time; a row of logits can be a megabyte
+CHOICES_TOGETHER = 8  # each has its own copy of the prompt's state
+
+
+def read_rows(model: Model, tokens: list[int], as_logits: bool) -> Generator[None, int, np.ndarray]:
+    """Each token's hidden state, or its logits."""
+    state, out = model.create_state(), np.empty((len(tokens), model.vocab_size if as_logits else model.dim), np.float32)
+    while (start := state.length) < len(tokens):
+        rows = yield
+        hidden = model.forward([Feed(state, tokens[start : start + rows])])
+        for position, row in enumerate(_logits(model, hidden) if as_logits else hidden, start):
+            out[position] = row
+    return out
+
+
+def score_choices(model: Model, prompt: Sequence, choices: list[list[int]]) -> Generator[None, int, list[list[float]]]:
+    """The log-probability of each token of each choice, after a prompt that has been read."""
+    first, scores = model.logits(prompt.last_hidden)[0], list[list[float]]()
+    for start in range(0, len(choices), CHOICES_TOGETHER):
+        rows, group = (yield), choices[start : start + CHOICES_TOGETHER]
+        known = [[token_logprob(first, token, 0).logprob for token in choice[:1]] for choice in group]
+        states: dict[int, State] = {}
+        while unfinished := [i for i, choice in enumerate(group) if len(known[i]) < len(choice)]:
+            if states:
+                rows = yield
+            states = states or {i: prompt.state.copy(prompt.state.length) for i in unfinished}
+            # The last token that has a score, then those that get one now.
+            runs = {i: group[i][len(known[i]) - 1 : len(known[i]) + rows // len(unfinished)] for i in unfinished}
+            hidden = model.forward([Feed(states[i], run[:-1]) for i, run in runs.items()])
+            entries = iter(logprobs_of(model, hidden, [token for run in runs.values() for token in run[1:]], 0))
+            for i, run in runs.items():
+                known[i] += [next(entries).logprob for _ in run[1:]]
+        scores += known
+    return scores
+
+
+def logprobs_of(model: Model, hidden: np.ndarray, following: list[int], alternatives: int) -> list[TokenLogprob]:
+    """`following[i]` comes after row i. Further rows are left out."""
+    rows = _logits(model, hidden[: len(following)])
+    return [token_logprob(row, token, alternatives) for row, token in zip(rows, following, strict=True)]
+
+
+def _logits(model: Model, hidden: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(hidden), SCORED_ROWS):
+        yield from model.logits(hidden[start : start + SCORED_ROWS])
