@@ -79,10 +79,11 @@ class Mapping:
         if _pread is None:  # Windows, where a mapped file cannot be cut short
             rows = data.take(ids, axis=0)
         else:
-            rows, start = np.empty((len(ids), data.shape[1]), np.uint8), data.ctypes.data - self._address
-            address, size, stride = rows.ctypes.data, data.shape[1], data.strides[0]
-            for i, row in enumerate(map(range(len(data)).__getitem__, ids)):
-                if _pread(self._descriptor, address + i * size, size, start + row * stride) != size:
+            rows, size = np.empty((len(ids), data.shape[1]), np.uint8), data.shape[1]
+            start, stride, address = data.ctypes.data - self._address, data.strides[0], rows.ctypes.data
+            offsets = range(start, start + len(data) * stride, stride)
+            for i, row in enumerate(ids):
+                if _pread(self._descriptor, address + i * size, size, offsets[row]) != size:
                     raise self._changed()
         self.check()
         return rows

@@ -123,7 +123,6 @@ class ShortList:
         while done < self.added:  # twice, if the new slots wrap around
             fresh = np.array(self.singles[done % SINGLES :][: self.added - done])
             subset.put(done % SINGLES, fresh)
-            output.matrix.tensor.release()
             done += len(fresh)
         self._copies[output] = subset, done
         return subset

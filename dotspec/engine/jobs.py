@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
@@ -12,7 +13,8 @@ from dotspec.decoders.interfaces import Turn
 from dotspec.drafters.planner import DEEPEST
 from dotspec.engine.prefix_cache import saved_state
 from dotspec.engine.scoring import logprobs_of
-from dotspec.errors import OutOfMemoryError
+from dotspec.errors import DotspecError, OutOfMemoryError
+from dotspec.kv_cache import PAGE
 from dotspec.models import Model
 from dotspec.options import MAX_DEPTH
 from dotspec.results import Chunk, TokenLogprob
@@ -43,7 +45,9 @@ class Job:
         raise NotImplementedError
 
     def end(self, error: BaseException | None = None) -> None:
-        self.error, self.done = error, True
+        is_raw = isinstance(error, MemoryError) and not isinstance(error, DotspecError)
+        self.error = OutOfMemoryError() if is_raw else error
+        self.done = True
         self.notify()
 
 
@@ -67,6 +71,8 @@ class Task(Job):
         except StopIteration as stop:
             self.result = stop.value
             self.end()
+        except Exception as error:  # it shares no pass, so it fails alone
+            self.end(error)
 
     def evict(self) -> None:
         self.started, self._steps = False, self._work()
@@ -84,6 +90,9 @@ class Request(Job):
         self.prompt_logprobs: list[TokenLogprob] | None = None if options.prompt_logprobs is None else []
         self._reads = bool(options.max_tokens) or keeps_state or self.prompt_logprobs is not None
         self._depth = DEEPEST if options.draft_tokens == "auto" else min(options.draft_tokens, MAX_DEPTH)
+        saved = saved_state(self.sequence)
+        self._layouts = [self.sequence.state.layout, *(saved.layouts if saved else ())]
+        self._sized, self._need = (0, 0), 0  # it is asked at every step, and changes once a page
 
     @property
     def unread(self) -> int:
@@ -102,9 +111,9 @@ class Request(Job):
 
     @property
     def need(self) -> int:
-        size, saved = (len(self.sequence.tokens) + self.rows, self.rows), saved_state(self.sequence)
-        layouts = [self.sequence.state.layout, *(saved.layouts if saved else ())]
-        return sum(layout.bytes_for(*size) for layout in layouts)
+        if (size := (-(-(len(self.sequence.tokens) + self.rows) // PAGE) * PAGE, self.rows)) != self._sized:
+            self._sized, self._need = size, sum(layout.bytes_for(*size) for layout in self._layouts)
+        return self._need
 
     @property
     def paused(self) -> bool:
@@ -121,8 +130,11 @@ class Request(Job):
     def evict(self) -> None:
         if (drafter := self.sequence.drafter) and drafter.needs_every_row:  # it would be told of the text twice
             return self.end(OutOfMemoryError("Other requests needed this one's memory. Send it again."))
-        self._forget()
         self.started = False
+        try:
+            self._forget()
+        except MemoryError as error:
+            self.end(error)
 
     def publish(self, accepted: int = 0) -> None:
         sequence = self.sequence
@@ -140,7 +152,8 @@ class Request(Job):
     def end(self, error: BaseException | None = None) -> None:
         super().end(error)
         if error or not self.keeps_state:  # a slow reader, or the error's traceback, may hold this job for long
-            self._forget()
+            with contextlib.suppress(MemoryError):
+                self._forget()
 
     def _forget(self) -> None:
         sequence, drafter = self.sequence, self.sequence.drafter
@@ -155,7 +168,8 @@ class Request(Job):
         chunk = Chunk(*reply.take(), sequence.tokens[self.sent :], accepted, logprobs)
         chunk.call_deltas = reply.take_calls()
         chunk.round = sequence.rounds[-1] if sequence.rounds else None
-        chunk.prompt_logprobs = self.prompt_logprobs if self.sent == self.prompt_length else None
+        if self.sent == self.prompt_length:
+            chunk.prompt_logprobs = self.prompt_logprobs
         if sequence.finished:
             chunk.finish_reason, chunk.stats = sequence.finish_reason, sequence.stats
             chunk.tool_calls, chunk.stop_string = reply.tool_calls, reply.stop_string

@@ -41,8 +41,7 @@ class Plan:
                 progress(done, total)
 
         advance(0)
-        if self.model.backend.compiled:  # the twins read the file as it is
-            load_matrices(self.model.backend, resident(self.matrices, free_memory()), advance)
+        load_matrices(self.model.backend, resident(self.matrices, free_memory()), advance)
         advance(total)
 
 

@@ -51,8 +51,7 @@ class Scheduler:
         for job in jobs:
             job.notify = notify
         self._inbox.extend(jobs)
-        if self._inbox:
-            self.wake()
+        self.wake()
 
     def wake(self) -> None:
         self._has_news = True  # a thread that is leaving looks at this after it has let go of `_busy`
@@ -69,9 +68,9 @@ class Scheduler:
 
     def after_fork(self) -> None:
         """In the child, which has no scheduler's thread. If that was at work, its jobs may be in any state."""
-        was_idle, self._busy = self.idle, threading.Lock()
+        was_at_work, self._busy = self._has_news or not self.idle, threading.Lock()
         for job in (*self._jobs, *self._inbox):
-            if not was_idle and not job.done:
+            if was_at_work and not job.done:
                 job.error = DotspecError("This request was running when the process forked. Send it again.")
                 job.done = True
 
@@ -94,11 +93,12 @@ class Scheduler:
             self.step(jobs)
         except MemoryError:  # the budget was too hopeful. The largest job ends, and the others read their texts again.
             self.cache.snapshots.clear()
-            if jobs := [job for job in jobs if not job.done]:
-                max(jobs, key=lambda job: job.need).end(OutOfMemoryError())
-            for job in self._jobs:
-                if job.started and not job.done:
-                    job.evict()
+            holding = [job for job in self._jobs if (job.started or job in jobs) and not job.done]
+            holding.sort(key=lambda job: job.need)
+            if holding:
+                holding.pop().end(OutOfMemoryError())
+            for job in holding:
+                job.evict()
         except BaseException as error:  # the callers get it; the engine stays usable
             for job in jobs:
                 if not job.done:
@@ -158,11 +158,9 @@ class Scheduler:
 
     def _read(self, requests: list[Request], rows: int) -> None:
         counts = self._share(requests, rows)
-        read = [request.sequence.untold for request in counts]
-        if counts:
-            read_prompts(self.model, [request.turn for request in counts], list(counts.values()))
-        for request, rows_kept in zip(counts, read, strict=True):
-            request.note_rows(self.model, rows_kept[-1])
+        read = read_prompts(self.model, [request.turn for request in counts], list(counts.values())) if counts else []
+        for request, hidden in zip(counts, read, strict=True):
+            request.note_rows(self.model, hidden)
             if request.sequence.state.length in request.marks and not request.sequence.error:
                 self.cache.save(request.sequence)
         ready = [request for request in requests if not request.unread and not request.replying]
@@ -198,8 +196,6 @@ class Scheduler:
 
     def _report(self, request: Request, accepted: int = 0) -> None:
         sequence = request.sequence
-        if isinstance(sequence.error, MemoryError):
-            sequence.error = OutOfMemoryError()
         try:
             if sequence.finish_reason and not sequence.error:
                 self.cache.save(sequence)  # the next turn of a chat starts with all this

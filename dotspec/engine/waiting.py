@@ -32,7 +32,8 @@ def complete(scheduler: Scheduler, jobs: Iterable[Job], window: int = WINDOW) ->
             running |= new
             if not running:
                 return [results[number] for number in range(len(results))]
-            scheduler.submit(list(new.values()), functools.partial(news.put, None))
+            if new:
+                scheduler.submit(list(new.values()), functools.partial(news.put, None))
             doze(news)
             for number in [number for number, job in running.items() if job.done]:
                 _raise_error(running[number])

@@ -16,7 +16,14 @@ T = TypeVar("T")
 
 def spawn(function: Callable[[], object], name: str) -> None:
     """Start a thread, which the process waits for at its exit."""
-    _thread.start_new_thread(threading.Thread(target=function, name=name, daemon=False).start, ())
+
+    def start() -> None:
+        try:
+            threading.Thread(target=function, name=name, daemon=False).start()
+        except RuntimeError:  # the process may have no more threads, and the caller is past hearing of it
+            function()
+
+    _thread.start_new_thread(start, ())
 
 
 def doze(news: "SimpleQueue[Any]") -> None:

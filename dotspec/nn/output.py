@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,15 +48,15 @@ class Output:
     def _favourite_rows(self) -> Subset:
         subset = Subset(self, len(self.favourites))
         subset.put(0, np.array(self.favourites))
-        self.matrix.tensor.release()
         return subset
 
 
 class Subset:
     """Chosen rows of an output matrix, copied together so that scoring them reads nothing else."""
 
-    def __init__(self, whole: Output, capacity: int) -> None:
-        self.backend, self.source = whole.backend, whole.matrix.tensor
+    def __init__(self, whole: Output, capacity: int, busy: bool = False) -> None:
+        """One that is `busy` is refilled at every step, so it keeps the whole matrix's rows at hand in memory."""
+        self.backend, self.source, self._busy = whole.backend, whole.matrix.tensor, busy
         self.raw = np.zeros((capacity, self.source.data.shape[-1]), np.uint8)
         self.matrix = Matrix(Tensor(self.source.name, self.source.type, (capacity, whole.matrix.columns), self.raw))
         self.packed = self.matrix.packed = aligned_zeros((self.matrix.size,), np.uint8)
@@ -63,8 +64,10 @@ class Subset:
         self._by_width: dict[int, Recorded] = {}
 
     def put(self, first: int, ids: np.ndarray) -> None:
+        if self._busy and self.source.mapping:
+            self.source = replace(self.source, data=self.source.take(range(self.source.shape[0])), mapping=None)
         rows = self.raw[first : first + len(ids)]
-        rows[:] = self.source.data[ids]
+        rows[:] = self.source.take(ids)
         self.matrix.pack(self.backend, rows, self.packed, first)
 
     def scores(self, hidden: np.ndarray, count: int) -> np.ndarray:

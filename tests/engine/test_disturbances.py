@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import multiprocessing
+import os
 import random
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +14,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dotspec import DotspecError
+import dotspec
+from dotspec import DotspecError, ModelError
 from dotspec.decoders import MtpSpeculativeDecoder
 from dotspec.kernels import compiler
+from dotspec.nn.output import Subset
 from tests.decoders.steering import outcome
 from tests.decoders.zoo import some_tokens
 from tests.kernels.waiting import wait_until_idle
@@ -29,8 +33,6 @@ def by_hand(engine):
 
 
 def astream(engine):
-    """With no task of its own, so that what is interrupted is our code and not the event loop's."""
-
     async def main():
         with contextlib.suppress(KeyboardInterrupt):
             async for _ in engine.astream("abc", **OPTIONS):
@@ -84,12 +86,13 @@ def spread(places, count):
 @pytest.mark.parametrize("count", [15, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CALLS)
 def test_after_ctrl_c_anywhere_the_next_request_is_right(zoo, name, count):
-    expected, knobs = outcome(zoo.engine("hybrid", {"layers": 2}).generate("abc", **OPTIONS)), {"layers": 2}
-    with zoo.load("hybrid", knobs, threads=2) as engine, ThreadPoolExecutor(1) as other_thread:
+    expected = outcome(zoo.engine("hybrid", {"layers": 2}).generate("abc", **OPTIONS))
+    with zoo.load("hybrid", {"layers": 2}, threads=2) as engine, ThreadPoolExecutor(1) as other_thread:
         CALLS[name](engine)
         for point in spread(interrupt(lambda: CALLS[name](engine), -1), count):
             interrupt(lambda: CALLS[name](engine), point)
             assert outcome(other_thread.submit(CALLS["generate"], engine).result(60)) == expected
+        other_thread.submit(CALLS[name], engine).result(60)
     wait_until_idle()
 
 
@@ -120,7 +123,10 @@ def test_ctrl_c_in_an_event_loop(zoo):
 
 # Forks.
 
-forks = [pytest.mark.skipif(sys.platform != "linux", reason="forks"), pytest.mark.filterwarnings("ignore:.*fork")]
+
+def forks(test):
+    linux_only = pytest.mark.skipif(sys.platform != "linux", reason="forks")
+    return pytest.mark.filterwarnings("ignore:.*fork")(linux_only(test))
 
 
 def holds_in_a_child(check):
@@ -131,8 +137,7 @@ def holds_in_a_child(check):
     return child.exitcode == 0
 
 
-@forks[0]
-@forks[1]
+@forks
 def test_a_child_that_is_forked_in_the_middle_of_a_pass(zoo):
     with zoo.load("hybrid", threads=2) as engine, ThreadPoolExecutor(1) as pool:
         expected, stop = outcome(CALLS["generate"](engine)), threading.Event()
@@ -151,8 +156,7 @@ def test_a_child_that_is_forked_in_the_middle_of_a_pass(zoo):
         assert all(results) and not busy.exception()
 
 
-@forks[0]
-@forks[1]
+@forks
 def test_a_stream_that_was_running_at_the_fork_ends_with_an_error_in_the_child(zoo):
     engine, reached, opened = zoo.engine("hybrid"), threading.Event(), threading.Event()
 
@@ -176,8 +180,7 @@ def test_a_stream_that_was_running_at_the_fork_ends_with_an_error_in_the_child(z
     assert held and tokens + [token for chunk in stream for token in chunk.tokens] == expected
 
 
-@forks[0]
-@forks[1]
+@forks
 def test_a_child_that_is_forked_while_a_kernel_compiles_gets_an_error():
     def check():
         with pytest.raises(DotspecError, match="forked"):
@@ -185,3 +188,42 @@ def test_a_child_that_is_forked_while_a_kernel_compiles_gets_an_error():
 
     with compiler._lock:
         assert holds_in_a_child(check)
+
+
+# Files that change.
+
+
+def overwrite(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="does not let a mapped file change so")
+@pytest.mark.parametrize("change", [overwrite, lambda path: os.truncate(path, 0)], ids=["overwritten", "cut"])
+@pytest.mark.parametrize("how", ["numba", "numpy", "larger than memory"])
+def test_a_file_that_changes_gives_the_old_results_or_an_error(zoo, tmp_path, monkeypatch, change, how):
+    if how == "larger than memory":
+        monkeypatch.setenv("DOTSPEC_MEMORY_MB", "0")
+    path = tmp_path / "model.gguf"
+    shutil.copy2(zoo.path("hybrid", layers=2, favourites=3), path)
+    with dotspec.load(path, threads=1, backend="numpy" if how == "numpy" else "numba") as engine:
+        hidden = engine.hidden([1, 2])
+        logits, stream = engine.model.logits(hidden), engine.stream("abc", ignore_eos=True)
+        next(stream)
+        wait_until_idle()
+        change(path)
+        for call in (lambda: list(stream), lambda: engine.generate("abc"), lambda: by_hand(engine)):
+            with pytest.raises(ModelError, match="has changed"):
+                call()
+        with pytest.raises(ModelError, match="has changed"):
+            Subset(engine.model.output, 1).put(0, [5])
+        with pytest.raises(ModelError) if how == "larger than memory" else contextlib.nullcontext():
+            assert (engine.model.logits(hidden) == logits).all()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="does not let a mapped file be replaced")
+def test_a_file_that_is_replaced_or_deleted_goes_on_serving(zoo, tmp_path):
+    path, other = shutil.copy(zoo.path("llama"), tmp_path / "a"), shutil.copy(zoo.path("qwen2"), tmp_path / "b")
+    with dotspec.load(path, threads=1, cache_bytes=0) as engine:
+        for change in (lambda: os.replace(other, path), lambda: os.unlink(path)):
+            change()
+            assert outcome(CALLS["generate"](engine)) == outcome(CALLS["generate"](zoo.engine("llama")))
