@@ -93,8 +93,8 @@ class DiskCache:
         files[name] = np.frombuffer(text, np.uint8)  # last, so that nobody finds it before its arrays
         if sum(array.nbytes for array in files.values()) > self.budget or len(files) > MOST_FILES:
             return
-        with contextlib.suppress(OSError):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted, to empty it
+        with contextlib.suppress(OSError, RequestError):
+            _private_folder(self.folder.parent)  # it may have been deleted, to empty it
             now = time.time_ns()
             for each, array in files.items():
                 self._write(each, array)
