@@ -16,6 +16,10 @@ T = TypeVar("T")
 Walk = Generator[Any, Any, T]  # a recursive function, which writes `yield f(x)` for the call f(x); see `run`
 
 
+class LimitError(RequestError):
+    """A constraint is too large, as opposed to wrong."""
+
+
 @dataclass(eq=False)
 class Limit:
     most: int
@@ -25,8 +29,8 @@ class Limit:
         if amount > self.most:
             raise self.refusal()
 
-    def refusal(self) -> RequestError:
-        return RequestError(f"it is past the limit of {self.most:,} {self.what}.")
+    def refusal(self) -> LimitError:
+        return LimitError(f"it is past the limit of {self.most:,} {self.what}.")
 
 
 TEXT = Limit(8_000_000, "characters")

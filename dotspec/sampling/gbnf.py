@@ -66,7 +66,7 @@ def is_gbnf(text: str) -> bool:
 
 
 def read_gbnf(text: str, budget: Budget, vocabulary: Any) -> Group:
-    """The root rule. `vocabulary`, llguidance's tokenizer or None, is for a token named by its text, as in `<think>`."""
+    """The root rule. `vocabulary`, llguidance's tokenizer or None, finds a token that is named as `<think>` is."""
     return _Reader(text, budget, vocabulary).root()
 
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from dotspec.errors import RequestError
-from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget
+from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget, LimitError
 from dotspec.sampling.gbnf import is_gbnf, read_gbnf
 from dotspec.sampling.lark import checked_lark
 from dotspec.sampling.lexemes import to_lark
@@ -93,9 +93,10 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:  # from the json module
-        raise RequestError(f"The {name} cannot be used: {NESTING.refusal()}") from None
+        raise LimitError(f"The {name} cannot be used: {NESTING.refusal()}") from None
     except (TypeError, ValueError) as error:  # ours, or about a value that is not JSON
-        raise RequestError(f"The {name} cannot be used: {error}") from None
+        kind = LimitError if isinstance(error, LimitError) else RequestError
+        raise kind(f"The {name} cannot be used: {error}") from None
 
 
 def _reason(matcher: Any) -> str:

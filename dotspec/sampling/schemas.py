@@ -43,6 +43,8 @@ def unwrapped(source: Any) -> Any:
 def prepared(document: Any, budget: Budget, part: Any = None) -> dict[str, Any]:
     """The document, or a subschema of it, as a schema that stands alone, with llguidance's options."""
     reader = _Reader(document, budget)
+    if part is None:
+        reader.index()
     schema = run(reader.rewrite(document if part is None else part, ""))
     schema = (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": reader.definitions}
     measure_schema(schema, budget)
@@ -61,13 +63,16 @@ class _Reader:
         self._budget = budget
         old = isinstance(document, Mapping) and "draft-04" in str(document.get("$schema"))
         self._id = "id" if old else "$id"
-        self._places: dict[str, tuple[Any, str]] = {"": (document, "")}  # by URI: a schema, and the base around it
-        self._index(document, "", 1)
-        self._places[""] = document, ""
-        self._root = self._base(document, "")
+        self._root, self._indexed = self._base(document, ""), False
+        self._places = {self._root: (document, "")}  # by URI: a schema, and the base around it
+
+    def index(self) -> None:
+        """Count the whole document, and find what `$id` and `$anchor` name. Most parts can do without."""
+        if not self._indexed:
+            self._indexed = True
+            self._index(self._places[self._root][0], "", 1)
 
     def _index(self, value: Any, outer: str, depth: int) -> None:
-        """Count the whole document, and find what `$id` and `$anchor` name."""
         if isinstance(value, str):
             self._budget.spend(TEXT, len(value))
         if not isinstance(value, (Mapping, list, tuple)):
@@ -136,7 +141,10 @@ class _Reader:
         try:
             address, _, fragment = reference.partition("#")
             uri, fragment = self._uri(base, address), unquote(fragment)
-            if fragment and not fragment.startswith("/"):
+            anchored = fragment and not fragment.startswith("/")
+            if anchored or uri not in self._places:
+                self.index()
+            if anchored:
                 return self._places[f"{uri}#{fragment}"]
             node, outer = self._places[uri]
             for step in fragment.split("/")[1:]:

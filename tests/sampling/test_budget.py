@@ -93,7 +93,7 @@ PAST = [
 
 @pytest.mark.parametrize(("limit", "name", "source"), PAST)
 def test_a_refusal_names_its_limit(limit, name, source):
-    with pytest.raises(RequestError) as error:
+    with pytest.raises(budget.LimitError) as error:
         compile_grammar(name, source())
     assert str(limit.refusal()) in str(error.value)
 
