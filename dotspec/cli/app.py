@@ -13,6 +13,7 @@ from dotspec.cli.convert import convert
 from dotspec.cli.demo import demo
 from dotspec.cli.flags import with_groups
 from dotspec.cli.inspect import inspect
+from dotspec.cli.perplexity import perplexity
 from dotspec.cli.run import run
 from dotspec.cli.serve import serve
 from dotspec.cli.train_head import train_head
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, run, chat, batch, inspect, bench, convert, train_head, serve):
+for command in (demo, run, chat, batch, inspect, bench, perplexity, convert, train_head, serve):
     app.command()(with_groups(command))
 
 

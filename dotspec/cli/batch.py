@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dotspec.cli import flags, session, terminal
-from dotspec.errors import RequestError
+from dotspec.errors import DotspecError, OutOfMemoryError, RequestError
 from dotspec.inputs import Entry, as_message, read_entries
 from dotspec.results import Completion
 
@@ -31,6 +31,7 @@ def batch(
     out: Annotated[str, typer.Option(metavar="OUT.jsonl", help="Results go here. If it exists, the run resumes.")],
     parallel: Annotated[int, typer.Option(min=1, max=256, help="Replies that share each pass.")] = 8,
     raw: flags.Raw = False,
+    recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
     generation: flags.Generation,
@@ -39,7 +40,7 @@ def batch(
     options, entries, path = generation.options(), read_entries(file), Path(out).expanduser()
     done, failed = _finished_ids(path), []
 
-    def report(entry: Entry, error: RequestError) -> None:
+    def report(entry: Entry, error: DotspecError) -> None:
         failed.append(entry)
         terminal.error(f"{entry.where}: {error}")
 
@@ -60,6 +61,7 @@ def batch(
         results = stack.enter_context(path.open("ab"))
         engine, pool = stack.enter_context(session.load(model, **loading.arguments())), ThreadPoolExecutor(parallel)
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # closing the engine ends those under way
+        options = session.with_recommended(engine, options, recommended)
         jobs = {pool.submit(_answer, engine, fields, options, chatting, raw): (e, name) for e, name, fields in waiting}
         with terminal.progress(f"Answering {len(waiting)} of {len(entries)} prompts") as progress:
             progress(0, len(waiting))
@@ -68,7 +70,7 @@ def batch(
                 try:
                     results.write(json.dumps({"id": name} | dataclasses.asdict(job.result())).encode() + b"\n")
                     results.flush()
-                except RequestError as error:
+                except (RequestError, OutOfMemoryError) as error:
                     report(entry, error)
                 progress(count, len(waiting))
     terminal.note(

@@ -19,6 +19,7 @@ HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves. 
 def chat(
     model: flags.Model,
     *,
+    recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
     generation: flags.Generation,
@@ -27,6 +28,7 @@ def chat(
     options = generation.options() | chatting.keywords()
     typed = bool(sys.stdin and sys.stdin.isatty())
     with session.load(model, **loading.arguments()) as engine:
+        options = session.with_recommended(engine, options, typed if recommended is None else recommended)
         history = chatting.opening()
         if typed:
             terminal.note(HELP)
@@ -79,7 +81,7 @@ def _with_room(engine: "Engine", messages: list[dict[str, Any]], options: dict[s
 
     def exceeds(count: int) -> bool:
         try:
-            return len(engine.render(messages, **options)) > count
+            return len(engine.render(messages, **options | {"max_prompt_tokens": context})) > count
         except ContextError:
             return True
 

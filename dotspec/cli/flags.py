@@ -57,6 +57,9 @@ class Loading:
     backend: Backend = None
     chat_template: Annotated[str | None, _loading("A Jinja template to use instead.", metavar="TEXT|FILE")] = None
     cache_bytes: Annotated[int | None, _loading("Memory for reusing earlier prompts.")] = None
+    cache_dir: Annotated[str | None, _loading("Keep prompts here for later runs.", metavar="FOLDER")] = None
+    disk_bytes: Annotated[int | None, _loading("The most that this folder may hold.")] = None
+    sequence_bytes: Annotated[int | None, _loading("Memory for the sequences under way.")] = None
 
     def arguments(self) -> dict[str, Any]:
         return given(**vars(self) | {"chat_template": chat_template(self.chat_template)})
@@ -84,6 +87,7 @@ class Generation:
     stop: Annotated[list[str] | None, _reply("End the reply before this text. Repeatable.")] = None
     ignore_eos: Annotated[bool, _reply("Go on past end tokens.", "--ignore-eos")] = False
     logprobs: Annotated[int | None, _reply("Give log-probabilities, with so many alternatives.")] = None
+    prompt_logprobs: Annotated[int | None, _reply("The same for the prompt's tokens.")] = None
     json_schema: Annotated[str | None, _reply("Hold the answer to a JSON schema.", metavar="TEXT|FILE")] = None
     regex: Annotated[str | None, _reply("Hold the answer to a regular expression.")] = None
     grammar: Annotated[str | None, _reply("Hold the answer to a GBNF or Lark grammar.", metavar="TEXT|FILE")] = None
@@ -112,6 +116,9 @@ class Chatting:
     thinking: Annotated[bool | None, _reply("By default, the chat template decides.", "--thinking/--no-thinking")] = (
         None
     )
+    thinking_budget: Annotated[int | None, _reply("Close the thinking after so many tokens.")] = None
+    reasoning_effort: Annotated[str | None, _reply("Such as none, low or high.", metavar="LEVEL")] = None
+    parse_special: Annotated[bool | None, _reply("Read control tokens in messages.", "--parse-special")] = None
 
     def opening(self) -> list[dict[str, Any]]:
         """The messages that a conversation starts with."""

@@ -21,24 +21,35 @@ def run(
     *,
     prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
     stdin: Annotated[bool, typer.Option("--stdin", help="Append what is piped in to the prompt.")] = False,
+    continue_final_message: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Let the reply go on from this beginning.")
+    ] = None,
     raw: flags.Raw = False,
     as_json: flags.Json = False,
+    recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
     generation: flags.Generation,
 ) -> None:
     """Answer one prompt."""
-    if raw and (unusable := flags.given(**vars(chatting), chat_template=loading.chat_template)):
-        raise typer.BadParameter(f"--{min(unusable).replace('_', '-')} needs the chat template.", param_hint="--raw")
+    templated = flags.given(
+        **vars(chatting), chat_template=loading.chat_template, continue_final_message=continue_final_message
+    )
+    if raw and templated:
+        raise typer.BadParameter(f"--{min(templated).replace('_', '-')} needs the chat template.", param_hint="--raw")
     options, text = generation.options(), _read_prompt(prompt, prompt_file, stdin, raw)
     request: Any = text
     if not raw:
         request = [*chatting.opening(), {"role": "user", "content": inputs.as_message(text)}]
         options |= chatting.keywords()
+    if continue_final_message is not None:
+        request.append({"role": "assistant", "content": argument(continue_final_message)})
+        options["continue_final_message"] = True
     if not (text if raw else text.strip()):
         raise RequestError("The prompt is empty.")
 
     with session.load(model, **loading.arguments()) as engine:
+        options = session.with_recommended(engine, options, recommended)
         if as_json:
             reply = engine.generate(request, **options) if raw else engine.chat(request, **options)
             terminal.write_json(dataclasses.asdict(reply))

@@ -46,7 +46,7 @@ def show_reply(engine: Engine, chunks: Iterable[Chunk], seen: list[Chunk]) -> No
                 show_round(engine, chunk.round)
     finally:
         terminal.end_line()
-    for entry in (entry for chunk in seen for entry in chunk.logprobs or ()):
+    for entry in (entry for chunk in seen for entry in (*(chunk.prompt_logprobs or ()), *(chunk.logprobs or ()))):
         terminal.note(_logprob_line(engine, entry))
     if stats := seen[-1].stats:
         terminal.note(summary(stats, sum(len(chunk.tokens) for chunk in seen), seen[-1].finish_reason))
@@ -77,3 +77,13 @@ def explain_fallback(stats: Stats | None, options: dict[str, Any]) -> None:
     """Say why the engine chose its last resort, when the user left the choice to it."""
     if stats and stats.mode == "lookup" and options.get("drafter") != "lookup":
         terminal.note(f"Drafts came from the text itself. {stats.reason}.")
+
+
+def with_recommended(engine: Engine, options: dict[str, Any], wanted: bool | None) -> dict[str, Any]:
+    """`options`, and if `wanted` the file's own sampling settings for what they leave out."""
+    if not wanted:
+        return options
+    taken = {name: value for name, value in engine.recommended.items() if name not in options}
+    if taken:
+        terminal.note(f"Sampling as the file recommends: {', '.join(f'{k} {v:g}' for k, v in taken.items())}.")
+    return options | taken

@@ -61,7 +61,7 @@ def convert(
             **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
             **tokenizer_keys(folder, plan.config, plan.vocab),
         }
-        with whole_or_nothing(out, overwrite) as file:
+        with _whole_or_nothing(out, overwrite) as file:
             _write(file, plan, keys, GGMLQuantizationType[quant], progress or (lambda done, total: None))
     except OSError as error:
         raise ModelError(f"Cannot convert {source} to {out}: {error}. Check permissions and free space.") from error
@@ -135,8 +135,7 @@ def _check_free(out: Path, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def whole_or_nothing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
-    """A file to write, which gets the name `out` only if the block ends well."""
+def _whole_or_nothing(out: Path, overwrite: bool) -> Iterator[BinaryIO]:
     out.parent.mkdir(parents=True, exist_ok=True)
     staged = out.with_name(f".{uuid.uuid4().hex}.part")
     nameless = _open_nameless(out.parent)

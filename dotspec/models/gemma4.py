@@ -228,7 +228,7 @@ class CentroidOutput(Output):
         weights.require(is_sound, f"{ordering} does not sort the vocabulary into {count} equal clusters")
         self.clusters = order.astype(np.int64).reshape(count, -1)
         self.top = min(count, weights.file.integer("centroid_top_k", 32))
-        self.subset = Subset(whole, self.top * self.clusters.shape[1])
+        self.subset = Subset(whole, self.top * self.clusters.shape[1], busy=True)
 
     def own_short_scores(self, hidden: np.ndarray) -> Scores:
         ids = np.sort(self.clusters[np.argpartition(self.centroids(hidden)[0], -self.top)[-self.top :]], axis=None)

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,6 +63,32 @@ def test_a_lent_head_a_prediction_and_the_trace(cli, requests, tmp_path):
     rounds = json.loads(cli(*command, "--draft-tokens", 2, "--json").out)["rounds"]
     assert out == FOX["text"] + "\n" and "round: " in err and requests[0][1]["prediction"] == FOX["text"]
     assert [token for round in rounds for token in round["tokens"]] == FOX["output_ids"][1:]
+
+
+def test_a_reply_goes_on_from_its_beginning(cli):
+    start = "Mira was a curious"
+    assert start + cli("run", "fable", FOX["question"], "--continue-final-message", start).out == FOX["text"] + "\n"
+
+
+def test_chat_keywords_and_the_prompts_logprobs(cli, requests):
+    given = "--parse-special --thinking-budget 4 --reasoning-effort low --prompt-logprobs 1 --max-tokens 0"
+    assert "'<|im_end|>' -" in cli("run", "fable", "Hi", *given.split()).err
+    keywords = {"parse_special": True, "thinking_budget": 4, "reasoning_effort": "low"}
+    assert requests[0][1] == keywords | {"prompt_logprobs": 1, "max_tokens": 0}
+
+
+def test_the_files_sampling_settings_fill_in_on_request(cli, requests, tmp_path, monkeypatch):
+    model = write_model(tmp_path / "m.gguf", metadata={"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
+    given = "--top-k", 5, "--max-tokens", 1, "--backend", "numpy"
+    cli("run", model, "Hi", *given)
+    cli("chat", model, *given, stdin=b"Hi")
+    assert "recommends: temperature 0.6." in cli("run", model, "Hi", *given, "--recommended").err
+    monkeypatch.setattr("dotspec.cli.chat._typed_lines", lambda: iter(["Hi"]))
+    monkeypatch.setattr("dotspec.cli.chat.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True)))
+    cli("chat", model, *given)
+    cli("chat", model, *given, "--no-recommended")
+    assert [options.get("temperature") for _, options in requests] == [None, None, 0.6, 0.6, None]
+    assert {options["top_k"] for _, options in requests} == {5}
 
 
 def test_a_raw_prompt_keeps_its_last_newline(cli):

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import dotspec
@@ -14,8 +15,10 @@ from dotspec.engine import Engine
 from dotspec.kernels import compiler
 from dotspec.kernels.matrix import Matrix
 from tests.cli.stories import CRAB, FOX, HERON, LYNX, MOLE, ROOT
-from tests.fixtures import checkpoints
+from tests.fixtures import checkpoints, reference
+from tests.fixtures.reference_math import softmax
 from tests.fixtures.synthetic_gguf import FAMILIES, write_assistant, write_model
+from tests.fixtures.synthetic_tokenizer import FIRST_SPECIAL
 
 
 @pytest.fixture
@@ -88,6 +91,26 @@ def test_bench_fails_when_tokens_differ(cli, monkeypatch):
     monkeypatch.setattr(Engine, "chat", chat)
     status, out, _ = cli("bench", "fable", "--max-tokens", 4)
     assert status == 1 and "DIFFERED from plain decoding in: mtp." in out
+
+
+@pytest.mark.parametrize(("add_bos", "window"), [(False, 64), (False, 8), (True, 8)])
+def test_perplexity_scores_every_token_but_the_first_once(cli, tmp_path, add_bos, window):
+    model = write_model(tmp_path / "m.gguf", "llama", layers=2, metadata={"tokenizer.ggml.add_bos_token": add_bos})
+    text, logprobs = b"0123456789,9876543210", []  # no merges, so its bytes are its ids
+    tokens = [FIRST_SPECIAL] * add_bos + list(text)
+    for at in range(1, len(tokens), window - 1):
+        part = [tokens[0 if add_bos else at - 1], *tokens[at : at + window - 1]]
+        logprobs += list(np.log(softmax(reference.logits(model, part[:-1])))[range(len(part) - 1), part[1:]])
+    result = json.loads(
+        cli("perplexity", model, "-", "--context", window, "--backend", "numpy", "--json", stdin=text).out
+    )
+    assert result["tokens"] == len(tokens) - 1
+    assert result["perplexity"] == pytest.approx(np.exp(-np.mean(logprobs)), rel=0.002)
+
+
+def test_perplexity_needs_a_text(cli):
+    status, _, err = cli("perplexity", "fable", "-", "--backend", "numpy")
+    assert status == 1 and "too short" in err
 
 
 def test_convert_replaces_a_file_only_when_forced(cli, inspect, tmp_path):

@@ -1,10 +1,14 @@
 """Converted files against others: transformers runs the checkpoint, and dotspec and llama.cpp run the GGUF."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tokenizers
 
 import dotspec
+from dotspec.cli import main
 from dotspec.convert import convert
 from dotspec.convert.source import find_checkpoint
 from tests.fixtures import checkpoints, llama_cpp_runner, reference
@@ -122,6 +126,19 @@ def test_smollm_logits_match_transformers():
     with dotspec.load(f"hf:{SMALL}:F16") as engine:
         tokens = engine.tokenizer.encode("<|im_start|>user\nWhy is the sky blue? Answer in 2 lines.<|im_end|>\n")
         assert np.abs(engine.logits(tokens) - original_logits(find_checkpoint(SMALL), tokens)).max() < 0.05
+
+
+@pytest.mark.download
+@pytest.mark.oracle
+def test_smollm_perplexity_is_within_a_percent_of_transformers(capsys):
+    file, folder = Path(__file__).parents[2] / "LICENSE", find_checkpoint(SMALL)
+    ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(file.read_text()).ids
+    tokens = pytest.importorskip("torch").tensor([ids])
+    theirs = load_original(folder)(tokens, labels=tokens).loss.exp().item()
+    assert main(["perplexity", f"hf:{SMALL}:F16", str(file), "--json"]) == 0
+    ours = json.loads(capsys.readouterr().out)
+    print(ours, theirs)
+    assert ours["tokens"] == len(ids) - 1 and ours["perplexity"] == pytest.approx(theirs, rel=0.01)
 
 
 @pytest.mark.download

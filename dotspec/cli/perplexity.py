@@ -1,0 +1,40 @@
+"""`dotspec perplexity`: how well a model predicts a text."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from dotspec import inputs
+from dotspec.cli import flags, session, terminal
+from dotspec.errors import RequestError
+
+WINDOW = 2048  # tokens, unless --context says otherwise
+
+
+def perplexity(
+    model: flags.Model,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The text, or - for stdin.")],
+    *,
+    context: Annotated[int | None, typer.Option(min=2, help=f"Tokens in a window. By default, {WINDOW}.")] = None,
+    as_json: flags.Json = False,
+    threads: flags.Threads = None,
+    backend: flags.Backend = None,
+) -> None:
+    """Measure how well a model predicts a text. Lower is better."""
+    text = inputs.read_text(file)
+    arguments = flags.given(context=context, threads=threads, backend=backend)
+    with session.load(model, mtp=False, cache_bytes=0, **arguments) as engine, terminal.progress("Scoring") as progress:
+        tokens, window = engine.tokenizer.prompt(text), context or min(WINDOW, engine.model.context)
+        if len(tokens) < 2:
+            raise RequestError(f"{file} is too short to score: the first token is only read.")
+        total, count = 0.0, len(tokens) - 1
+        for start in range(1, len(tokens), window - 1):
+            progress(start - 1, count)
+            opening = tokens[0] if engine.tokenizer.add_bos else tokens[start - 1]
+            total += math.fsum(engine.score([opening], [tokens[start : start + window - 1]])[0])
+    result = {"perplexity": math.exp(-total / count), "tokens": count, "window": window, "logprob": total}
+    if as_json:
+        terminal.write_json(result)
+    else:
+        terminal.write(f"Perplexity {result['perplexity']:.4f} over {count} tokens, in windows of {window}.\n")
