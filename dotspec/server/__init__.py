@@ -1,7 +1,9 @@
-"""The OpenAI protocol over an engine. docs/SERVER.md is the manual.
+"""OpenAI's and Anthropic's protocols over an engine. docs/SERVER.md is the manual.
 
-A request passes through `body` (bytes to JSON), `calls` (JSON to the engine's options), `exchange` (running it while
-the client stays) and `replies` (chunks to OpenAI's shapes). `app` holds the routes, and `listening` the socket.
+Every protocol is a translation at each end of one path. A request's bytes become JSON (`body`), a module of
+`protocols` turns that into a `Call` (`calls`), `exchange` runs it while the client stays, and the same module's `Reply`
+(`replies`) spells the engine's chunks. `app` holds the routes, `guards` decides who may use them, `limits` how many
+at once, and `listening` has the socket.
 """
 
 from importlib.util import find_spec

@@ -11,8 +11,9 @@ from typing import Any
 from fastapi import Request
 
 from dotspec.server.errors import ApiError
+from dotspec.server.limits import MAX_NESTING
 
-MAX_NESTING = 64
+Json = dict[str, Any]
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -27,7 +28,7 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def parse_body(body: bytes) -> dict[str, Any]:
+def parse_body(body: bytes) -> Json:
     too_deep = ApiError(f"The request is nested more than {MAX_NESTING} levels deep.")
     try:
         fields = json.loads(body, parse_int=_integer, parse_float=_finite, parse_constant=_finite)

@@ -1,13 +1,16 @@
-"""Every failure, in the shape that OpenAI's clients turn into exceptions."""
+"""Every failure, in the shapes that OpenAI's and Anthropic's clients turn into exceptions."""
 
 import logging
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from dotspec.errors import DotspecError, RequestError
+from dotspec.errors import ContextError, DotspecError, RequestError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+TOO_LONG = "context_length_exceeded"  # clients trim their history when they see this code
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = _TYPES | {500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -18,12 +21,18 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param, code
         super().__init__(self.message)
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+    def for_openai(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        opening = "prompt is too long: " if self.code == TOO_LONG else ""  # that protocol has these words for a code
+        return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.for_anthropic() if "/v1/messages" in path else self.for_openai()
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
 
 
 def explain(error: Exception) -> ApiError:
@@ -31,9 +40,8 @@ def explain(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        too_long = str(error).startswith("The prompt has")  # clients trim their history when they see this code
-        return ApiError(str(error), code="context_length_exceeded" if too_long else None)
-    if isinstance(error, DotspecError):  # the engine is closed, or its weights are damaged
+        return ApiError(str(error), code=TOO_LONG if isinstance(error, ContextError) else None)
+    if isinstance(error, DotspecError):  # the engine is closed or out of memory, or its weights are damaged
         return ApiError(str(error), 503)
     logging.getLogger("dotspec.server").error("A request failed", exc_info=error)
     return ApiError("The server failed on this request. Its log has the details.", 500)

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import socket
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -18,7 +19,7 @@ from dotspec.server.limits import DEFAULT_LIMITS, Limits
 if TYPE_CHECKING:
     from dotspec.engine import Engine
 
-GRACE_SECONDS = 5  # for running replies, after Ctrl-C or SIGTERM
+GRACE_SECONDS = 3  # for running replies after Ctrl-C or SIGTERM, out of the five in which the command ends
 
 
 def serve(
@@ -29,14 +30,27 @@ def serve(
     port: int = 8080,
     api_key: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    allow_origins: Iterable[str] = (),
+    recommended: bool = False,
+    aliases: Iterable[str] = (),
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. Port 0 takes a free one. The address goes to stderr."""
-    app = create_app(engine, name=name, api_key=api_key, limits=limits)
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
+    app = create_app(
+        engine,
+        name=name,
+        api_key=api_key,
+        limits=limits,
+        allow_origins=allow_origins,
+        recommended=recommended,
+        aliases=aliases,
+    )
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS)
     with listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
         address, port = listener.getsockname()[:2]
         address = f"[{address}]" if ":" in address else address
         print(f"Serving {name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+        if sys.stderr.isatty():
+            print(f"Watch it speculate at http://{address}:{port}/", file=sys.stderr)
         uvicorn.Server(config).run([listener])
 
 

@@ -18,9 +18,9 @@ class Metrics:
     def __init__(self, queue: Queue) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        Gauge("dotspec_sequences", "Sequences running or waiting", registry=registry).set_function(lambda: queue.taken)
+        Gauge("dotspec_sequences", "Places taken in the queue", registry=registry).set_function(lambda: queue.taken)
         self.requests = Counter(
-            "dotspec_requests", "Completion requests by outcome; 499 is a hang-up", ["status"], registry=registry
+            "dotspec_requests", "POST requests by outcome; 499 is a hang-up", ["status"], registry=registry
         )
         self.first_token = Histogram(
             "dotspec_first_token_seconds", "From a request to its first token", buckets=_BUCKETS, registry=registry

@@ -3,6 +3,7 @@
 Each replica loads its own engine and runs the app of `create_app`. Ray does the rest: placing, routing and restarts.
 """
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,6 +21,8 @@ def deployment(
     threads: int = 1,
     api_key: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    allow_origins: Sequence[str] = (),
+    recommended: bool = False,
     **load_options: Any,
 ) -> Any:
     """An application for `ray.serve.run`. Each replica reserves `threads` CPUs, and must be able to open `model`."""
@@ -29,7 +32,9 @@ def deployment(
 
     def build_app() -> Any:  # runs in each replica
         engine = dotspec.load(model, threads=threads, **load_options)
-        return create_app(engine, name=name, api_key=api_key, limits=limits)
+        return create_app(
+            engine, name=name, api_key=api_key, limits=limits, allow_origins=allow_origins, recommended=recommended
+        )
 
     return serve.deployment(
         serve.ingress(build_app)(),

@@ -1,191 +1,147 @@
-"""The engine's chunks in OpenAI's shapes.
+"""The one stream of events: the engine's chunks, and the base on which each protocol spells them.
 
-A `Choice` follows one sequence. It turns each chunk into an event for a stream, and keeps what it needs to give the
-whole reply at the end, so that streamed and unstreamed replies cannot differ.
+A streamed reply is `opening`, `events` for each chunk, and `closing`. An unstreamed one is `whole`, which spells the
+sum of the same chunks, so the two cannot differ.
 """
 
-import codecs
+import json
 import secrets
-import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from dotspec.results import Chunk, Stats, TokenLogprob
-from dotspec.server import forced_call
+from dotspec.results import CallDelta, Chunk, Stats
+from dotspec.server.body import Json
 from dotspec.server.calls import Call
-from dotspec.tokenizer import Tokenizer
+from dotspec.server.errors import ApiError
+from dotspec.server.service import Service
 
-Json = dict[str, Any]
-LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+Events = Iterator[str]
 
 
-class Choice(ABC):
-    id_prefix: str
-    whole_object: str
-    event_object: str
+def event(data: Json, *, named: bool = False) -> str:
+    """A server-sent event. In ASCII, since some clients also split lines at U+2028 and U+0085."""
+    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
-    def __init__(self, index: int, call: Call, tokenizer: Tokenizer) -> None:
-        self.index, self.call, self.piece = index, call, tokenizer.piece
-        self.text, self.token_count, self.stats = "", 0, Stats()
-        self.finish_reason: str | None = None
-        self.logprobs: dict[str, list[Any]] = {}  # both endpoints' shapes are lists under keys, which grow by chunk
 
-    def add(self, chunk: Chunk) -> Json | None:
-        """Take in a chunk. Returns it as an element of an event's `choices`, or None if it has nothing to show."""
-        self.text += chunk.text
-        self.token_count += len(chunk.tokens)
-        self.finish_reason, self.stats = chunk.finish_reason, chunk.stats or self.stats
-        logprobs = {} if chunk.logprobs is None else self._logprobs(chunk.logprobs)
-        for key, values in logprobs.items():
-            self.logprobs.setdefault(key, []).extend(values)
-        news = self._news(chunk)
-        return self._element(news, logprobs) if any(news.values()) or logprobs or self.finish_reason else None
+def new_id(prefix: str) -> str:
+    """Also for calls: the library derives their ids from the text, but clients expect a repeat to get a new one."""
+    return prefix + secrets.token_hex(12)
+
+
+@dataclass
+class Choice:
+    """One sequence's progress."""
+
+    chunks: list[Chunk] = field(default_factory=list)  # kept only for an unstreamed reply
+    token_count: int = 0
+    finish_reason: str | None = None
+    stats: Stats = field(default_factory=Stats)
+
+
+class Reply(ABC):
+    """Only `add`, `events`, `ping` and `failure` run on the event loop. The rest may take their time."""
+
+    def __init__(self, body: Any, call: Call, service: Service) -> None:
+        self.body, self.call, self.model, self.tokenizer = body, call, service.name, service.engine.tokenizer
+        self.choices = [Choice() for _ in range(len(call.prompts) * call.n)]  # those of a prompt are neighbours
+
+    def add(self, index: int, chunk: Chunk) -> None:
+        choice = self.choices[index]
+        choice.token_count += len(chunk.tokens)
+        choice.finish_reason, choice.stats = chunk.finish_reason, chunk.stats or choice.stats
+        if not self.body.stream:
+            choice.chunks.append(chunk)
+
+    def opening(self) -> Events:
+        yield from ()
+
+    @abstractmethod
+    def events(self, index: int, chunk: Chunk) -> Events: ...
+
+    @abstractmethod
+    def closing(self) -> Events: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def ping(self) -> Events:
+        """What a stream says when it has nothing to say."""
+        yield ": ping\n\n"
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> Events:
+        """The end of a stream that went wrong after its status was sent."""
+
+
+@dataclass
+class Block:
+    kind: str  # "thinking", "text" or "call"
+    name: str = ""  # a call's
+    text: str = ""  # of a call, its arguments as JSON
+    broken: bool = False  # a call that was cut short or malformed
+    id: str = field(default_factory=lambda: new_id(""))
+
+
+class BlockReply(Reply):
+    """For protocols whose one choice is a list of blocks, each of which begins, grows and ends before the next."""
+
+    def __init__(self, body: Any, call: Call, service: Service) -> None:
+        super().__init__(body, call, service)
+        self.blocks: list[Block] = []
+        self._open: Block | None = None
+
+    def events(self, index: int, chunk: Chunk) -> Events:
+        deltas = list(chunk.call_deltas)
+        while deltas and self._open and self._open.kind == "call":  # a call under way comes before what follows it
+            yield from self._call(deltas.pop(0))
+        for kind, text in ("thinking", chunk.reasoning), ("text", chunk.text):
+            if text:
+                yield from self._write(kind, text)
+        for delta in deltas:
+            yield from self._call(delta)
+        if chunk.finish_reason:
+            yield from self._close()
 
     def whole(self) -> Json:
-        return self._element(self._content(), self.logprobs)
+        chunks = self.choices[0].chunks
+        written = {"thinking": "".join(c.reasoning for c in chunks), "text": "".join(c.text for c in chunks)}
+        self.blocks = [Block(kind, text=text) for kind, text in written.items() if text]
+        for call in chunks[-1].tool_calls:
+            self.blocks.append(Block("call", call["function"]["name"], call["function"]["arguments"]))
+        return self.summary()
 
-    def _element(self, content: Json, logprobs: Json) -> Json:
-        return {"index": self.index, **content, "logprobs": logprobs or None, "finish_reason": self.finish_reason}
+    def _call(self, delta: CallDelta) -> Events:
+        yield from self._write("call", delta.arguments, delta.name)
+        if delta.state != "open":
+            self.blocks[-1].broken = delta.state == "broken"
+            yield from self._close()
 
-    def _spelling(self, token: int) -> str:
-        piece = self.piece(token)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:  # a part of a character
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+    def _write(self, kind: str, text: str, name: str = "") -> Events:
+        if not self._open or self._open.kind != kind:
+            yield from self._close()
+            self._open = Block(kind, name)
+            self.blocks.append(self._open)
+            yield from self.begin(self._open)
+        if text:
+            self._open.text += text
+            yield from self.grow(self._open, text)
+
+    def _close(self) -> Events:
+        if self._open:
+            yield from self.end(self._open)
+            self._open = None
 
     @abstractmethod
-    def _news(self, chunk: Chunk) -> Json: ...
+    def begin(self, block: Block) -> Events: ...
 
     @abstractmethod
-    def _content(self) -> Json: ...
+    def grow(self, block: Block, text: str) -> Events: ...
 
     @abstractmethod
-    def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, list[Any]]: ...
+    def end(self, block: Block) -> Events: ...
 
-
-class TextChoice(Choice):
-    id_prefix, whole_object, event_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, index: int, call: Call, tokenizer: Tokenizer) -> None:
-        super().__init__(index, call, tokenizer)
-        self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def _news(self, chunk: Chunk) -> Json:
-        return {"text": chunk.text}
-
-    def _content(self) -> Json:
-        return {"text": self.text}
-
-    def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, list[Any]]:
-        offsets, tops = [], []
-        for entry in entries:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self.piece(entry.token)))
-            scored = [*entry.top, (entry.token, entry.logprob)]
-            tops.append({self._spelling(token): max(LEAST_LOGPROB, logprob) for token, logprob in scored})
-        return {
-            "tokens": [self._spelling(entry.token) for entry in entries],
-            "token_logprobs": [max(LEAST_LOGPROB, entry.logprob) for entry in entries],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
-
-
-class ChatChoice(Choice):
-    id_prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, index: int, call: Call, tokenizer: Tokenizer) -> None:
-        super().__init__(index, call, tokenizer)
-        self._reasoning, self._introduced = "", False
-        self._tool_calls: list[Json] = []
-
-    def _news(self, chunk: Chunk) -> Json:
-        text, functions = chunk.text, [call["function"] for call in chunk.tool_calls]
-        if self.call.forced_tool:  # the answer waits for its end, and shows as text only if it is no whole call
-            text = self.text if self.finish_reason else ""
-            if text and (function := forced_call.read(text)):
-                text = self.text = ""
-                functions, self.finish_reason = [function], "tool_calls"
-        self._reasoning += chunk.reasoning
-        # The library derives ids from the text, but clients expect a repeated call to get a new one.
-        self._tool_calls = [
-            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-            for function in functions[: self.call.most_tool_calls]
-        ]
-        calls = [{"index": i, **call} for i, call in enumerate(self._tool_calls)]
-        delta = _filled(content=text, reasoning_content=chunk.reasoning, tool_calls=calls)
-        if not self._introduced:
-            delta, self._introduced = {"role": "assistant", "content": ""} | delta, True
-        return {"delta": delta}
-
-    def _content(self) -> Json:
-        message = {"role": "assistant", "content": None if self._tool_calls and not self.text else self.text}
-        return {"message": message | _filled(reasoning_content=self._reasoning, tool_calls=self._tool_calls)}
-
-    def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, list[Any]]:
-        def scored(token: int, logprob: float) -> Json:
-            spelling, piece = self._spelling(token), self.piece(token)
-            return {"token": spelling, "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(piece)}
-
-        return {
-            "content": [
-                scored(entry.token, entry.logprob) | {"top_logprobs": [scored(*other) for other in entry.top]}
-                for entry in entries
-            ]
-        }
-
-
-def heading(kind: type[Choice], model: str, stream: bool) -> Json:
-    """The fields that open a reply, and every event of a streamed one."""
-    name = kind.event_object if stream else kind.whole_object
-    return {
-        "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
-        "object": name,
-        "created": int(time.time()),
-        "model": model,
-    }
-
-
-def usage(choices: list[Choice]) -> Json:
-    prompt, completion = _total(choices, "prompt_tokens"), sum(choice.token_count for choice in choices)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": _total(choices, "cached_tokens")},
-    }
-
-
-def timings(choices: list[Choice]) -> Json:
-    """llama.cpp's fields, and two that say how the tokens were drafted and why."""
-    cached, predicted = _total(choices, "cached_tokens"), sum(choice.token_count for choice in choices)
-    read = _total(choices, "prompt_tokens") - cached
-    decoded = sum(max(choice.token_count - 1, 0) for choice in choices)  # a first token comes with its prompt
-    return {
-        "cache_n": cached,
-        "prompt_n": read,
-        **_speed("prompt", read, max(choice.stats.prompt_seconds for choice in choices)),
-        "predicted_n": predicted,
-        **_speed("predicted", decoded, max(choice.stats.decode_seconds for choice in choices)),
-        "draft_n": _total(choices, "drafted"),
-        "draft_n_accepted": _total(choices, "accepted"),
-        "draft_mode": choices[0].stats.mode,
-        "draft_reason": choices[0].stats.reason,
-    }
-
-
-def _speed(stage: str, tokens: int, seconds: float) -> Json:
-    return {
-        f"{stage}_ms": 1000 * seconds,
-        f"{stage}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
-        f"{stage}_per_second": tokens / seconds if seconds else 0.0,
-    }
-
-
-def _total(choices: list[Choice], counter: str) -> int:
-    return sum(getattr(choice.stats, counter) for choice in choices)
-
-
-def _filled(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value}
+    @abstractmethod
+    def summary(self) -> Json:
+        """The finished reply, made of `blocks`."""

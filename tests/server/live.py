@@ -1,13 +1,16 @@
 """The real app under the real uvicorn, on a free loopback port."""
 
 import json
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
+import anthropic
 import httpx
 import openai
 import uvicorn
@@ -17,6 +20,7 @@ from dotspec.server import create_app
 from dotspec.server.listening import listen
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def user(content: Any) -> list[dict[str, Any]]:
@@ -43,6 +47,19 @@ class Live:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+
+    @cached_property
+    def anthropic(self) -> anthropic.Anthropic:
+        http = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key="secret", max_retries=0, http_client=http)
+
+    def events(self, path: str, fields: dict[str, Any]) -> list[Any]:
+        """The data of a stream's events, whose names, if they have any, must be their types."""
+        response = self.http.post(path, json=fields | {"stream": True})
+        assert response.status_code == 200, response.text
+        found = re.findall(r"^(?:event: (.*)\n)?data: (\{.*)\n\n", response.text, re.MULTILINE)
+        assert all(name == json.loads(data).get("type", "") for name, data in found)
+        return [json.loads(data) for _, data in found]
 
     def chat(self, messages: Any = STORY, **fields: Any) -> Any:
         return self.client.chat.completions.create(model="any", messages=messages, **{"temperature": 0} | fields)

@@ -11,10 +11,51 @@ import numpy as np
 from gguf import TokenType
 
 from tests.fixtures.synthetic_gguf import END_TOKEN, VOCAB_SIZE, build_model
-from tests.fixtures.synthetic_tokenizer import BYTE_TOKENS
+from tests.fixtures.synthetic_tokenizer import BYTE_TOKENS, TOKENS
 
 PIECE = 7  # bytes; markers and characters get split across tokens
 WIDTH = 128
+
+FORMS = {  # what the template shows the model, and the two calls that the model then writes
+    "qwen3": (
+        "<tool_call>JSON</tool_call>",
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich", "days": 2}}\n</tool_call>\n'
+        '<tool_call>{"name":"clock","arguments":{}}</tool_call>',
+    ),
+    "qwen3.5": (
+        "<tool_call><function=NAME></function></tool_call>",
+        "<tool_call>\n<function=weather>\n<parameter=city>\nZürich\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+        "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    ),
+    "gemma4": (
+        "<|tool_call>call:NAME{}<tool_call|>",
+        '<|tool_call>call:weather{city:<|"|>Zürich<|"|>,days:2}<tool_call|><|tool_call>call:clock{}<tool_call|>',
+    ),
+}
+# The prompt ends in "!" to think, "?" to call, the last letter of a tool's result, or else "#".
+TEMPLATE = """\
+{# <think> #}
+{% if tools %}Write FORM to call {{ tools | tojson }}{% endif %}
+{% for m in messages %}{{ m.role }}: {{ m.content }}
+{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}
+{% endfor %}
+{{ '!' if enable_thinking else messages[-1].content if messages[-1].role == 'tool' else '?' if tools else '#' }}"""
+REPLIES = {
+    "!": "<think>\nLet me see.\n</think>\n\nI know it",
+    "y": "Take a hat",
+    "t": "Take a coat",
+    "#": "No idea, no",
+}
+
+WEATHER = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+CALLS = [("weather", {"city": "Zürich", "days": 2}), ("clock", {})]
+QUESTION = [{"role": "user", "content": "What shall I wear?"}]
+# Forced off its script the model has no preference, and would spell <think> since "<" comes before "{".
+NO_THINKING = {"logit_bias": {str(ord("<")): -100, str(TOKENS.index("<think>")): -100}}
 
 
 def write_scripted(path: Path, replies: dict[str, str], template: str) -> Path:

@@ -1,5 +1,6 @@
 """The server's page, followed as a reader would: in a process of its own, until Ctrl-C. Only the port differs."""
 
+import os
 import re
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 from tests.cli.stories import FOX
 from tests.fixtures.signals import allow_ctrl_c
-from tests.server.live import CHAT, STORY, refusal
+from tests.server.live import CHAT, STORY, Live, refusal
 from tests.server.manual import CLIENT, PAGE, SERVE, changed
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
@@ -37,6 +38,44 @@ def test_the_command_and_its_client(capsys, monkeypatch):
         exec(changed(CLIENT, "http://127.0.0.1:8080", url), {})
     # The sampled reply and its accepted drafts, then the greedy one.
     assert re.fullmatch(r".+ [1-9]\d*\n" + re.escape(FOX["text"]), capsys.readouterr().out, re.DOTALL)
+
+
+# A pass that never ends, and a request that is never done being prepared.
+STUCK = """
+import sys, threading
+import dotspec
+from dotspec.cli import main
+from dotspec.engine.scheduler import Scheduler
+
+def stuck(*_, **__):
+    print("stuck", file=sys.stderr, flush=True)
+    threading.Event().wait()
+
+Scheduler.step = dotspec.Engine.render = stuck
+sys.exit(main(["serve", sys.argv[1], "--port", "0", "--backend", "numpy"]))
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_the_command_ends_whatever_is_under_way(tiny, tmp_path, number):
+    command, environment = [sys.executable, "-c", STUCK, tiny], os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            live = Live(None, next(int(m[1]) for line in process.stderr if (m := re.search(r":(\d+)/v1", line))))
+            with (
+                live.begin(CHAT, {"messages": STORY}, withheld=5),
+                live.begin("/tokenize", {"messages": STORY}),
+                live.begin(CHAT, {"messages": STORY}) as waiting,
+            ):
+                said = ""
+                while said.count("stuck") < 2:
+                    said += process.stderr.readline()
+                process.send_signal(number)
+                assert process.wait(30) == 0 and "Traceback" not in process.stderr.read()
+                assert waiting.recv(12) == b"HTTP/1.1 503"
+        finally:
+            process.kill()
+    assert not list(tmp_path.iterdir())
 
 
 def test_serving_from_python():

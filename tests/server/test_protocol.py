@@ -1,12 +1,18 @@
 """The official client against a live server, with the library as the oracle."""
 
 import json
+import re
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 
-from tests.server.live import CHAT, STORY, TEXT, user
+import dotspec
+from dotspec.server import Limits
+from dotspec.server.app import POSTS
+from tests.fixtures.synthetic_gguf import END_TOKEN, write_model
+from tests.server.live import CHAT, STORY, TEXT, refusal, running, user
 
 DESCRIBE = user("Describe Émile the lynx as JSON.")
 
@@ -115,8 +121,116 @@ def test_the_default_temperature_is_one(fable):
     assert len(texts) > 1
 
 
+def test_recommended_settings_fill_in_what_is_left_out(tmp_path, asked):
+    metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 7}
+    path = write_model(tmp_path / "model.gguf", "llama", layers=1, metadata=metadata)
+    for recommended in False, True:
+        with running(dotspec.load(path, backend="numpy"), recommended=recommended) as live:
+            for fields in {}, {"top_k": -1, "temperature": 0}:
+                live.http.post(TEXT, json={"prompt": "a", "max_tokens": 1} | fields).raise_for_status()
+    assert [(o["temperature"], o.get("top_k")) for _, o in asked] == [(1, None), (0, 0), (0.5, 7), (0, 0)]
+
+
+def test_other_servers_spellings(fable, asked):
+    fields = {"seed": -1, "top_k": -1, "max_tokens": -1, "repetition_penalty": 1.1, "thinking_budget": -1}
+    prediction = {"type": "content", "content": [{"type": "text", "text": "Mira "}, {"type": "text", "text": "was"}]}
+    fable.chat(prediction=prediction, extra_body=fields)
+    options = asked[0][1]
+    assert [options[name] for name in ("seed", "top_k", "repeat_penalty", "thinking_budget")] == [None, 0, 1.1, None]
+    assert options["max_tokens"] > fable.engine.model.context and options["prediction"] == "Mira was"
+
+
+def test_choices_differ_and_repeat(fable):
+    prompts, options = ["A fresh prompt", "Another"], {"temperature": 2, "max_tokens": 12}
+    reply = fable.complete(prompts, n=3, seed=7, **options)
+    expected = [fable.engine.generate(prompt, seed=7 + i, **options) for prompt in prompts for i in range(3)]
+    assert [choice.text for choice in reply.choices] == [e.text for e in expected]
+    assert len({choice.text for choice in reply.choices}) == 6
+    assert reply.usage.prompt_tokens == reply.timings["prompt_n"] == sum(e.stats.prompt_tokens for e in expected[::3])
+    streamed = ["", ""]
+    for event in fable.chat(n=2, seed=7, stream=True, **options):
+        streamed[event.choices[0].index] += event.choices[0].delta.content or ""
+    assert streamed == [fable.engine.chat(STORY, seed=7 + i, **options).text for i in range(2)]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_echo_scores_the_prompt(fable, max_tokens, as_tokens):
+    text, engine = "Mira was a brave fox who", fable.engine
+    reply = engine.generate(text, max_tokens=max_tokens)
+    prompt = engine.tokenizer.prompt(text)
+    tokens, request = prompt + reply.tokens, {"echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    logits = engine.logits(tokens[:-1]).astype(float)
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    choice = fable.complete(prompt if as_tokens else text, **request).choices[0]
+    scores = choice.logprobs
+    assert choice.text == "".join(scores.tokens) == text + reply.text
+    assert scores.text_offset == [len("".join(scores.tokens[:i])) for i in range(len(tokens))]
+    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+    assert scores.token_logprobs[1:] == pytest.approx(expected[range(len(expected)), tokens[1:]], abs=1e-4)
+    assert [max(top.values()) for top in scores.top_logprobs[1:]] == pytest.approx(expected.max(axis=1), abs=1e-4)
+    events = [event.choices[0] for event in fable.complete(text, stream=True, **request)]
+    assert [value for event in events for value in event.logprobs.token_logprobs] == scores.token_logprobs
+    assert fable.complete(text, echo=True, max_tokens=max_tokens).choices[0].text == choice.text
+
+
+def test_trace(fable):
+    expected = fable.engine.chat(DESCRIBE, draft_tokens=3, trace=True)
+    request = {"messages": DESCRIBE, "temperature": 0, "draft_tokens": 3, "trace": True}
+    whole = fable.http.post(CHAT, json=request).json()["choices"][0]["trace"]
+    for first, *rounds in whole, [r for event in fable.events(CHAT, request) for r in event["choices"][0]["trace"]]:
+        assert (first["tokens"], first["guesses"]) == (expected.tokens[:1], [])
+        assert [r["tokens"] for r in rounds] == [r.tokens for r in expected.rounds]
+        told = [(g["token"], g["source"], g["accepted"]) for r in rounds for g in r["guesses"]]
+        assert told == [(g.token, g.source, g.accepted) for r in expected.rounds for g in r.guesses]
+        assert expected.text in "".join(text for r in (first, *rounds) for text in r["texts"])
+
+
+def test_tokens(tmp_path):
+    metadata = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": END_TOKEN}
+    path = write_model(tmp_path / "model.gguf", "llama", layers=1, metadata=metadata)
+    with running(dotspec.load(path, backend="numpy"), limits=Limits(prompt_tokens=50)) as live:
+
+        def tokens(**fields):
+            return live.http.post("/tokenize", json=fields).json()["tokens"]
+
+        plain, end = live.engine.tokenizer.encode("Zoë"), live.http.get("/tokenizer_info").json()["eos_token"]
+        assert tokens(content="Zoë") == tokens(prompt="Zoë", add_special_tokens=False) == plain
+        assert tokens(prompt="Zoë") == tokens(content="Zoë", add_special=True) == [END_TOKEN, *plain]
+        assert tokens(content=end) == [live.engine.tokenizer.eos] != tokens(content=end, parse_special=False)
+        assert tokens(messages=STORY) == live.engine.render(STORY) and tokens(content="") == []
+        assert live.http.post("/detokenize", json={"tokens": plain}).json() == {"content": "Zoë", "prompt": "Zoë"}
+        for path, fields, cause in (
+            ("/tokenize", {}, "one of"),
+            ("/tokenize", {"content": "1" * 100_000}, "200"),
+            ("/tokenize", {"content": "a", "tools": []}, "needs messages"),
+            ("/detokenize", {"tokens": [10**9]}, "out of range"),
+            ("/detokenize", {"tokens": [1] * 201}, "200"),
+        ):
+            assert cause in refusal(live.http.post(path, json=fields))["message"]
+
+
+def test_the_description_of_the_routes(fable):
+    described = fable.http.get("/openapi.json").json()
+    schemas = described["components"]["schemas"]
+    assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(described))) <= schemas.keys()
+    assert {"messages", "n", "draft_tokens"} <= schemas["ChatRequest"]["properties"].keys()
+    for path, (request, _) in POSTS.items():
+        assert request.__name__ in json.dumps(described["paths"][path]["post"]["requestBody"])
+        example = schemas[request.__name__]["examples"][0] | ({"max_tokens": 1} if "v1" in path else {})
+        assert fable.http.post(path, json=example).status_code == 200
+
+
 def test_fields_that_ask_for_nothing(fable):
-    idle = {"n": 1, "user": "me", "store": False, "parallel_tool_calls": True, "tools": [], "tool_choice": "auto"}
+    idle = {
+        "n": 1,
+        "user": "me",
+        "store": True,
+        "prompt_cache_options": {},
+        "parallel_tool_calls": True,
+        "tools": [],
+        "tool_choice": "auto",
+    }
     idle |= {"metadata": {"a": "b"}, "logprobs": False, "stop": [], "audio": None, "response_format": {"type": "text"}}
     assert fable.chat(**idle).choices == fable.chat().choices
     plain = fable.complete("The", max_tokens=4)

@@ -9,21 +9,15 @@ import sys
 import httpx
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import dotspec
-from dotspec.server import Limits, create_app, serve
+from dotspec.server import Limits, serve
+from dotspec.server.app import POSTS
 from tests.fixtures.signals import allow_ctrl_c
 from tests.fixtures.synthetic_gguf import write_model
 from tests.server.live import CHAT, STORY, TEXT, refusal, running, user
 
 TOOL = {"type": "function", "function": {"name": "clock"}}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("tiny") / "model.gguf", "llama", layers=1)
 
 
 @pytest.mark.parametrize(
@@ -44,20 +38,22 @@ def tiny(tmp_path_factory):
     ids=lambda value: str(value)[:40],
 )
 def test_malformed_bodies(fable, body, cause):
-    for path in CHAT, TEXT:
-        assert cause in refusal(fable.http.post(path, content=body))["message"]
+    for path in POSTS:
+        response = fable.http.post(path, content=body)
+        assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        (CHAT, {"n": 2}),
-        (CHAT, {"store": True}),
+        (CHAT, {"n": 0}),
+        (CHAT, {"n": 65}),
+        (CHAT, {"verbosity": "low"}),
         (CHAT, {"mirostat": 2}),
         (CHAT, {"self": 1}),
         (CHAT, {"max_prompt_tokens": 10**6}),
-        (CHAT, {"reasoning_effort": "high"}),
+        (CHAT, {"reasoning_effort": "some"}),
         (CHAT, {"temperature": -1}),
         (CHAT, {"max_completion_tokens": "many"}),
         (CHAT, {"stop": ["a"] * 65}),
@@ -68,7 +64,6 @@ def test_malformed_bodies(fable, body, cause):
         (CHAT, {"stream_options": {"continuous_usage_stats": True}}),
         (CHAT, {"response_format": {"type": "json_schema"}}),
         (CHAT, {"response_format": {"type": "json_object"}, "json_schema": {}}),
-        (CHAT, {"response_format": {"type": "json_object"}, "tools": [TOOL]}),
         (CHAT, {"json_schema": {"type": "colour"}}),
         (CHAT, {"regex": "(" * 5000}),
         (CHAT, {"tool_choice": "required"}),
@@ -80,7 +75,9 @@ def test_malformed_bodies(fable, body, cause):
         (TEXT, {"prompt": [STORY]}),
         (TEXT, {"prompt": []}),
         (TEXT, {"prompt": ["a"] * 65}),
-        (TEXT, {"echo": True}),
+        (CHAT, {"echo": True}),
+        (TEXT, {"prompt_logprobs": 1}),
+        (TEXT, {"best_of": 2}),
         (TEXT, {"suffix": "end"}),
         (TEXT, {"tools": [TOOL]}),
     ],
@@ -90,28 +87,6 @@ def test_a_bad_field_is_named(fable, path, fields, stream):
     good = {"messages": STORY} if path == CHAT else {"prompt": "The"}
     error = refusal(fable.http.post(path, json=good | {"stream": stream} | fields))
     assert next(iter(fields)) in error["message"]
-
-
-FIELDS = """messages prompt stream stream_options tools tool_choice parallel_tool_calls response_format logprobs n seed
-    top_logprobs chat_template_kwargs thinking stop logit_bias temperature top_k top_p min_p repeat_penalty drafter
-    draft_tokens draft_vocab ignore_eos json_schema regex grammar reasoning_effort model"""
-KEYS = "role content type text function name arguments parameters tool_calls schema json_schema $ref 1 bos_token"
-WORDS = ["user", "assistant", "tool", "function", "required", "json_schema", "json_object", "#", '{"\\ud800": 1}']
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.sampled_from(WORDS),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3),
-    max_leaves=6,
-)
-
-
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(chat=st.booleans(), fields=st.dictionaries(st.sampled_from(FIELDS.split()), VALUES, min_size=1, max_size=2))
-def test_any_value_in_any_field(fable, chat, fields):
-    path, good = (CHAT, {"messages": STORY}) if chat else (TEXT, {"prompt": "The"})
-    response = fable.http.post(path, content=json.dumps(good | {"max_tokens": 3} | fields))
-    if response.status_code != 200:
-        refusal(response)
-    assert "server_error" not in response.text  # nor inside a stream
 
 
 def test_an_error_after_the_stream_began(fable):
@@ -149,19 +124,7 @@ def test_limits(tiny):
         Limits(queue=0)
 
 
-def test_the_key(tiny):
-    with running(dotspec.load(tiny, backend="numpy"), api_key="secret") as live:
-        assert live.chat(max_tokens=1).usage.completion_tokens == 1
-        assert live.http.get("/health").status_code == 200
-        for value in b"", b"Bearer", b"Bearer secre", b"Bearer secrets", b"Basic secret", b"secret", b"Bearer \xe9":
-            for method, path in ("POST", CHAT), ("POST", TEXT), ("GET", "/v1/models"), ("GET", "/metrics"):
-                response = live.http.request(method, path, headers={"Authorization": value} if value else {})
-                assert refusal(response, 401)["code"] == "invalid_api_key"
-        with pytest.raises(dotspec.DotspecError, match="empty"):
-            create_app(live.engine, name="model", api_key="")
-
-
-def test_a_strict_template_works_or_says_why(tiny):
+def test_a_strict_template_takes_any_system_messages(tiny):
     template = (
         "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
         "{{ raise_exception('System comes first.') }}{% endif %}{{ m.role + m.content }}{% endfor %}"
@@ -171,7 +134,7 @@ def test_a_strict_template_works_or_says_why(tiny):
         expected = live.chat([system, *user("Hi")], max_tokens=4).choices
         assert live.chat([developer, *user([{"type": "text", "text": "Hi"}])], max_tokens=4).choices == expected
         for messages in [system, system, *user("Hi")], [*user("Hi"), developer]:
-            assert "System comes first" in refusal(live.http.post(CHAT, json={"messages": messages}))["message"]
+            assert live.chat(messages, max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize(

@@ -9,58 +9,8 @@ import pydantic
 import pytest
 
 import dotspec
-from tests.fixtures.synthetic_tokenizer import TOKENS
-from tests.server.live import CHAT, refusal, running, user
-from tests.server.scripted import write_scripted
-
-FORMS = {  # what the template shows the model, and the two calls that the model then writes
-    "qwen3": (
-        "<tool_call>JSON</tool_call>",
-        '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich", "days": 2}}\n</tool_call>\n'
-        '<tool_call>{"name":"clock","arguments":{}}</tool_call>',
-    ),
-    "qwen3.5": (
-        "<tool_call><function=NAME></function></tool_call>",
-        "<tool_call>\n<function=weather>\n<parameter=city>\nZürich\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
-        "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
-    ),
-    "gemma4": (
-        "<|tool_call>call:NAME{}<tool_call|>",
-        '<|tool_call>call:weather{city:<|"|>Zürich<|"|>,days:2}<tool_call|><|tool_call>call:clock{}<tool_call|>',
-    ),
-}
-# The prompt ends in "!" to think, "?" to call, the last letter of a tool's result, or else "#".
-TEMPLATE = """\
-{% if tools %}Write FORM to call {{ tools | tojson }}{% endif %}
-{% for m in messages %}{{ m.role }}: {{ m.content }}
-{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}
-{% endfor %}
-{{ '!' if enable_thinking else messages[-1].content if messages[-1].role == 'tool' else '?' if tools else '#' }}"""
-REPLIES = {
-    "!": "<think>\nLet me see.\n</think>\n\nI know it",
-    "y": "Take a hat",
-    "t": "Take a coat",
-    "#": "No idea, no",
-}
-
-WEATHER = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
-    {"type": "function", "function": {"name": "clock"}},
-]
-CALLS = [("weather", {"city": "Zürich", "days": 2}), ("clock", {})]
-QUESTION = user("What shall I wear?")
-# Forced off its script the model has no preference, and would spell <think> since "<" comes before "{".
-NO_THINKING = {"logit_bias": {str(ord("<")): -100, str(TOKENS.index("<think>")): -100}}
-
-
-@pytest.fixture(scope="module", params=FORMS)
-def caller(request, tmp_path_factory):
-    form, calls = FORMS[request.param]
-    path = tmp_path_factory.mktemp("scripted") / "model.gguf"
-    write_scripted(path, REPLIES | {"?": calls}, TEMPLATE.replace("FORM", form))
-    with running(dotspec.load(path, threads=1, backend="numpy")) as live:
-        yield live
+from tests.server.live import running
+from tests.server.scripted import CALLS, FORMS, NO_THINKING, QUESTION, REPLIES, TEMPLATE, TOOLS, write_scripted
 
 
 def calls_in(message):
@@ -121,16 +71,15 @@ def test_a_call_that_is_cut_short_stays_text(caller, tool_choice):
     assert choice.message.content and (choice.message.tool_calls, choice.finish_reason) == (None, "length")
 
 
-def test_another_template_refuses_tools(tmp_path):
+def test_a_template_without_a_call_form_takes_tools(tmp_path):
     path = write_scripted(tmp_path / "model.gguf", REPLIES, TEMPLATE.replace("FORM", "[CALL] NAME"))
     with running(dotspec.load(path, threads=1, backend="numpy")) as live:
-        for fields in {}, {"stream": True}, {"tool_choice": "required"}:
-            error = refusal(live.http.post(CHAT, json={"messages": QUESTION, "tools": TOOLS} | fields))
-            assert "no tool-call form" in error["message"]
+        reply = live.chat(QUESTION, tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False, **NO_THINKING)
+        assert calls_in(reply.choices[0].message) == CALLS[1:]
 
 
 def test_thinking(tmp_path):
-    template = "{# <think> #}{% set enable_thinking = enable_thinking | default(true) %}" + TEMPLATE
+    template = "{% set enable_thinking = enable_thinking | default(true) %}" + TEMPLATE
     with running(dotspec.load(write_scripted(tmp_path / "model.gguf", REPLIES, template), backend="numpy")) as live:
         for message in live.chat().choices[0].message, streamed(live).message:
             assert (message.reasoning_content, message.content) == ("Let me see.", "I know it")

@@ -1,0 +1,232 @@
+"""Anthropic's /v1/messages, and its count_tokens."""
+
+# ruff: noqa: RUF012 (pydantic copies a default)
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from dotspec.results import Chunk
+from dotspec.server.body import Json
+from dotspec.server.calls import CHAT_OPTIONS, Body, Call, Label, Many, Part, Settings, function_tool, or_text
+from dotspec.server.errors import ApiError
+from dotspec.server.protocols.completions import format_schema
+from dotspec.server.protocols.tokens import rendered
+from dotspec.server.replies import Block, BlockReply, Events, event, new_id
+from dotspec.server.service import Service
+
+SIGNATURE = "unsigned"  # clients send thinking back only if it has one
+# Claude Code's first system block. It is for Anthropic's books and differs each time, so no prefix would be reused.
+_BILLING = "x-anthropic-billing-header:"
+_AS_TEXT = or_text(lambda text: {"type": "text", "text": text})
+
+
+class TextBlock(Part):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Part):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Part):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Any = {}
+
+
+class ToolResult(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[Many[TextBlock], _AS_TEXT] = []
+    is_error: bool = False
+
+
+class Message(Part):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        Many[Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]], _AS_TEXT
+    ]
+
+    def for_chat(self) -> Iterator[Json]:
+        """Each result of a tool is a message of its own there."""
+        texts, thoughts, calls, results = [], [], [], 0
+        for block in self.content:
+            if isinstance(block, TextBlock):
+                texts.append(block.text)
+            elif isinstance(block, ThinkingBlock):
+                thoughts.append(block.thinking)
+            elif isinstance(block, ToolUse):
+                calls.append({"id": block.id} | function_tool(block.name, arguments=block.input))
+            else:
+                results += 1
+                text = "Error: " * block.is_error + "".join(part.text for part in block.content)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+        if len(self.content) > results or not results:
+            thought = "".join(thoughts) or None
+            yield {"role": self.role, "content": "".join(texts), "reasoning_content": thought, "tool_calls": calls}
+
+
+class Tool(Part):
+    type: Literal["custom"] = "custom"  # the others run at Anthropic, or have schemas that only its models know
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+
+
+class ToolChoice(Settings):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Settings):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+    display: Label = None
+
+
+class OutputConfig(Settings):
+    effort: str | None = None
+    format: Json | None = None
+
+
+class KeepThinking(Settings):
+    """The one edit of the history that changes nothing. Claude Code asks for it."""
+
+    type: str = Field(pattern="^clear_thinking")
+    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
+
+
+class ContextManagement(Settings):
+    edits: Many[KeepThinking] = []
+
+
+class MessagesRequest(Body):
+    """Answers `messages`, or goes on from the last one if it is the assistant's."""
+
+    passed_on = CHAT_OPTIONS - {"logprobs", "trace"}
+
+    messages: Many[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
+    system: Annotated[Many[TextBlock], _AS_TEXT] = []
+    stream: bool = False
+    stop_sequences: Many[str] | None = None
+    tools: Many[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    output_format: Json | None = None  # the older name of output_config.format
+    context_management: ContextManagement = ContextManagement()
+    metadata: Label = None
+    cache_control: Label = None
+    service_tier: Label = None
+    speed: Label = None
+    inference_geo: Label = None
+    diagnostics: Label = None
+
+    def call(self) -> Call:
+        system = "\n\n".join(block.text for block in self.system if not block.text.startswith(_BILLING))
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [turn for message in self.messages for turn in message.for_chat()]
+        choice, shape = self.tool_choice, self.output_config.format or self.output_format
+        thinks = self.thinking.type != "disabled"
+        options = self.options(
+            stop=self.stop_sequences,
+            tools=[
+                function_tool(tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict)
+                for tool in self.tools
+            ],
+            tool_choice={"any": "required", "tool": function_tool(choice.name)}.get(choice.type, choice.type),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            thinking=thinks,
+            thinking_budget=self.thinking.budget_tokens,
+            reasoning_effort=self.output_config.effort if thinks else None,
+            json_schema=format_schema(shape, "output_config.format") if shape else None,
+        )
+        return Call([messages], {"continue_final_message": self.messages[-1].role == "assistant"} | options)
+
+
+class CountRequest(MessagesRequest):
+    """Counts the tokens of the prompt that /v1/messages would read."""
+
+    def answer(self, service: Service) -> Json:
+        call = self.call()
+        return {"input_tokens": len(rendered(service, call.prompts[0], call.options))}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, body: MessagesRequest, call: Call, service: Service) -> None:
+        super().__init__(body, call, service)
+        self._service, self._stop_string = service, None
+        self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
+
+    def add(self, index: int, chunk: Chunk) -> None:
+        super().add(index, chunk)
+        self._stop_string = chunk.stop_string
+
+    def opening(self) -> Events:
+        prompt = rendered(self._service, self.call.prompts[0], self.call.options)
+        usage = {"input_tokens": len(prompt), "output_tokens": 0}  # the last event tells how many were cached
+        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield _event("message_start", message=self._message | empty)
+
+    def ping(self) -> Events:
+        yield _event("ping")
+
+    def begin(self, block: Block) -> Events:
+        yield _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block))
+
+    def grow(self, block: Block, text: str) -> Events:
+        kind, key = ("input_json", "partial_json") if block.kind == "call" else (block.kind, block.kind)
+        yield self._delta(kind, **{key: text})
+
+    def end(self, block: Block) -> Events:
+        if block.kind == "thinking":
+            yield self._delta("signature", signature=SIGNATURE)
+        yield _event("content_block_stop", index=len(self.blocks) - 1)
+
+    def closing(self) -> Events:
+        yield _event("message_delta", delta=self._ending(), usage=self._usage())
+        yield _event("message_stop")
+
+    def failure(self, error: ApiError) -> Events:
+        yield event(error.for_anthropic(), named=True)
+
+    def summary(self) -> Json:
+        return self._message | {"content": list(map(_content, self.blocks)), "usage": self._usage()} | self._ending()
+
+    def _delta(self, kind: str, **fields: str) -> str:
+        return _event("content_block_delta", index=len(self.blocks) - 1, delta={"type": f"{kind}_delta", **fields})
+
+    def _ending(self) -> Json:
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+        reason = reasons.get(self.choices[0].finish_reason or "", "stop_sequence" if self._stop_string else "end_turn")
+        return {"stop_reason": reason, "stop_sequence": self._stop_string if reason == "stop_sequence" else None}
+
+    def _usage(self) -> Json:
+        stats = self.choices[0].stats
+        return {
+            "input_tokens": stats.prompt_tokens - stats.cached_tokens,  # this protocol counts the two apart
+            "cache_read_input_tokens": stats.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.choices[0].token_count,
+            "output_tokens_details": {"thinking_tokens": stats.thinking_tokens},
+        }
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return event({"type": kind, **fields}, named=True)
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "thinking":
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.text else ""}
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": json.loads(block.text or "{}")}
