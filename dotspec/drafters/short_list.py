@@ -36,8 +36,8 @@ def draft_scores(output: Output, hidden: np.ndarray, lists: Sequence[ShortList |
         listed = sorted((band, i) for i, own in short.items() for band in own.bands)
         bands, rows = np.array(listed, np.int64).reshape(-1, 2).T
         by_band, favourites = output.score_bands(hidden[rows], bands), output.score_favourites(hidden[list(short)])
-        for (i, own), first in zip(short.items(), favourites, strict=True):
-            scores[i] = own.complete(output, hidden[i : i + 1], np.append(first, by_band[rows == i]))
+        for (i, own_list), first in zip(short.items(), favourites, strict=True):
+            scores[i] = own_list.complete(output, hidden[i : i + 1], np.append(first, by_band[rows == i]))
     return [scores[i] for i in range(len(lists))]
 
 

@@ -111,7 +111,7 @@ class DiskCache:
     def _read(self, name: str, into: np.ndarray | None = None) -> np.ndarray:
         with (self.folder / name).open("rb") as file:
             data = np.empty(os.fstat(file.fileno()).st_size, np.uint8) if into is None else into
-            file.readinto(data)
+            file.readinto(data.reshape(-1).view(np.uint8).data)
         if not name.endswith(_digest(data)):
             self._remove(name)  # or `_write` would take it for sound
             raise OSError(f"{name} is damaged")

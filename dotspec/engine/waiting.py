@@ -19,13 +19,13 @@ from dotspec.engine.scheduler import MOST_ACTIVE, Scheduler
 from dotspec.kernels.shelter import doze
 from dotspec.results import Chunk
 
-WINDOW = MOST_ACTIVE + 4  # jobs of one call at a time, so that a huge batch fills neither memory nor the queue
+WINDOW = 2 * MOST_ACTIVE  # jobs of one call at a time, so that a huge batch fills neither memory nor the queue
 
 
 def complete(scheduler: Scheduler, jobs: Iterable[Job], window: int = WINDOW) -> list[Any]:
     """Each job's result."""
     news: SimpleQueue[None] = SimpleQueue()
-    numbered, running, results = enumerate(jobs), dict[int, Job](), {}
+    numbered, running, results = enumerate(jobs), dict[int, Job](), dict[int, Any]()
     try:
         while True:
             new = dict(itertools.islice(numbered, window - len(running)))
