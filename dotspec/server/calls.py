@@ -92,6 +92,8 @@ class Body(Part):
         if "repetition_penalty" in options:
             options["repeat_penalty"] = options.pop("repetition_penalty")
         options |= {name: meaning for name, meaning in _MINUS_ONE.items() if options.get(name) == -1}
+        if options.get("tool_choice") == "none":  # so it does not matter what kinds they are
+            options.pop("tools", None)
         if isinstance(options.get("stop"), list) and len(options["stop"]) > MAX_STOPS:
             raise ApiError(f"stop may hold at most {MAX_STOPS} strings.", param="stop")
         if isinstance(variables := options.get("chat_template_kwargs"), dict):

@@ -28,7 +28,10 @@ class ApiError(Exception):
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         opening = "prompt is too long: " if self.code == TOO_LONG else ""  # that protocol has these words for a code
-        return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
+        error: dict[str, Any] = {"type": kind, "message": opening + self.message}
+        if self.param == "thread":  # the SDK's tool runner asks for one, and on this code sends whole histories instead
+            error["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> JSONResponse:
         body = self.for_anthropic() if "/v1/messages" in path else self.for_openai()

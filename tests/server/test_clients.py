@@ -48,7 +48,7 @@ def test_a_tool_loop(saying, name):
 
 @pytest.fixture(scope="module")
 def smollm2():
-    with running(dotspec.load(re.search(r"dotspec serve (\S+)", PAGE)[1])) as live:
+    with running(dotspec.load(re.search(r"dotspec serve (\S+)", PAGE)[1], threads=1)) as live:
         yield live
 
 

@@ -65,6 +65,19 @@ def test_thinking_and_calls(caller, ask):
     assert ask(caller, QUESTION, tools=TOOLS, tool_choice={"type": "none"}).content[0].type == "text"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner_falls_back_from_a_thread(saying, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return {"Oslo": "wet"}[city]
+
+    live = saying('<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>')
+    runner = live.anthropic.beta.messages.tool_runner(
+        model="any", max_tokens=99, messages=QUESTION, tools=[weather], stream=stream
+    )
+    assert runner.until_done().content[0].text == "Take a coat"
+
+
 def test_events_on_the_wire(caller):
     request = {"messages": QUESTION, "tools": TOOLS, "temperature": 0, "draft_tokens": 0}
     events = [EVENT.validate_python(data) for data in caller.events(MESSAGES, request)]

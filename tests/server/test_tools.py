@@ -40,7 +40,7 @@ def test_streamed_calls(caller):
 
 def test_fewer_calls_on_request(caller):
     assert calls_in(caller.chat(QUESTION, tools=TOOLS, parallel_tool_calls=False).choices[0].message) == CALLS[:1]
-    message = caller.chat(QUESTION, tools=TOOLS, tool_choice="none").choices[0].message
+    message = caller.chat(QUESTION, tools=[*TOOLS, {"type": "custom"}], tool_choice="none").choices[0].message
     assert (message.content, message.tool_calls) == (REPLIES["#"], None)
 
 
