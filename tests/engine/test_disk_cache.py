@@ -10,6 +10,7 @@ import dotspec
 from dotspec.engine import disk_cache
 from tests.decoders.steering import outcome
 from tests.decoders.zoo import some_tokens
+from tests.train.heads import write_random_head
 
 PROMPT = some_tokens(150)
 OPTIONS = {"max_tokens": 6, "draft_tokens": 3, "logprobs": 1}
@@ -24,7 +25,7 @@ def ask(zoo, tmp_path):
     """Asks a new engine, checks it against one with no cache, and returns how many tokens it did not read."""
 
     def ask(prompt=PROMPT, name="hybrid", drafter="mtp", knobs=None, **settings):
-        same = {key: settings.pop(key) for key in ("draft", "backend") if key in settings}
+        same = {key: settings.pop(key) for key in ("draft", "head", "backend") if key in settings}
         cold = zoo.engine(name, knobs, **same).generate(prompt, drafter=drafter, **OPTIONS)
         with zoo.load(name, knobs, cache_dir=tmp_path, **same, **settings) as engine:
             reply = engine.generate(prompt, drafter=drafter, **OPTIONS)
@@ -40,6 +41,13 @@ def ask(zoo, tmp_path):
 def test_a_later_engine_starts_from_the_disk(zoo, ask, name, drafter):
     more = {"name": name, "drafter": drafter} | ({"draft": zoo.path("hybrid")} if drafter == "model" else {})
     assert [ask(**more), ask(**more), ask([*PROMPT, 1, 2], cache_bytes=0, **more)] == [0, 150, 150]
+
+
+def test_a_trained_heads_state_is_kept_and_serves_no_other_head(zoo, ask, tmp_path):
+    heads = [tmp_path / "one.gguf", tmp_path / "other.gguf"]
+    for head in heads:
+        write_random_head(head, zoo.engine("llama").model)
+    assert [ask(name="llama", head=heads[i]) for i in (0, 0, 1)] == [0, 150, 0]
 
 
 def test_a_model_that_can_rewind_starts_from_the_middle(ask):
