@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import against_peers, against_plain
-from benchmarks.harness import Row, Setup
+from benchmarks.harness import Setup, table
 from dotspec.bench import cpu_name
 from dotspec.kernels.isa import ISA
 
@@ -30,17 +30,6 @@ MEASURES = {
         against_plain.chat,
     )
 }
-
-
-def table(rows: list[Row]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row.figures))
-
-    def cell(value: float | None) -> str:
-        return "" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-
-    lines = [["", *columns], ["---", *["---:"] * len(columns)]]
-    lines += [[row.measure, *(cell(row.figures.get(column)) for column in columns)] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:

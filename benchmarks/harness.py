@@ -26,6 +26,17 @@ class Row(NamedTuple):
     figures: dict[str, float]  # by column heading
 
 
+def table(rows: list[Row]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row.figures))
+
+    def cell(value: float | None) -> str:
+        return "" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+    lines = [["", *columns], ["---", *["---:"] * len(columns)]]
+    lines += [[row.measure, *(cell(row.figures.get(column)) for column in columns)] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 @dataclass
 class Setup:
     folder: Path
