@@ -19,11 +19,13 @@ from dotspec.chat.calls import CallRules
 from dotspec.chat.schemas import Schema, argument_types, referred
 from dotspec.chat.values import GEMMA_QUOTE, dump
 from dotspec.errors import RequestError
+from dotspec.sampling.budget import LimitError
 from dotspec.sampling.grammars import embedded, import_llguidance, new_matcher
 
 _ANY_ARGUMENTS: Schema = {"type": "object"}
 _NO_ARGUMENTS: Schema = {"additionalProperties": False}
 _COMMA = 'comma::_ : "" %if is_zeros(_)\n  | "," %if not(is_zeros(_))'  # before each of Gemma's pairs but the first
+_DEEPEST = 16  # levels of Gemma's syntax; below them a value is JSON
 _KEY = r"[A-Za-z0-9_$@.-]+"
 _DAY = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -102,20 +104,38 @@ def call_matcher(tokens: Any, rules: CallRules, among_text: bool) -> Any:
     """A matcher for a reply that is nothing but calls, or for one with calls anywhere in free text."""
 
     def matcher(tools: Mapping[str, tuple[Schema, bool]]) -> Any:
-        try:
-            return new_matcher(tokens, "grammar", _Grammar(rules, tools, among_text).text)
-        except (RequestError, RecursionError):
-            return None
+        return new_matcher(tokens, "grammar", _Grammar(rules, tools, among_text).text)
 
-    free, best = (_ANY_ARGUMENTS, True), {}
-    for name, function in rules.functions.items():
-        held = rules.required or function.get("strict") is True
-        best[name] = (function.get("parameters") or _NO_ARGUMENTS, True) if held else free
-    if found := matcher(best):
-        return found
-    for name, (schema, _) in best.items():
-        best[name] = next((way for way in [(schema, True), (schema, False)] if matcher({name: way})), free)
-    return matcher(best) or new_matcher(tokens, "grammar", _Grammar(rules, dict.fromkeys(best, free), among_text).text)
+    def works(name: str, way: tuple[Schema, bool]) -> bool:
+        with suppress(RequestError):
+            return bool(matcher({name: way}))
+        return False
+
+    free = embedded(_ANY_ARGUMENTS), True
+    try:
+        schemas = {name: _schema(function, rules.required) for name, function in rules.functions.items()}
+        try:
+            return matcher({name: (schema, True) for name, schema in schemas.items()})
+        except LimitError:  # JSON is the more compact
+            return matcher({name: (schema, False) for name, schema in schemas.items()})
+        except RequestError:  # the schemas are within the limits together, so trying them one by one is bounded
+            ways = {name: [(schema, True), (schema, False)] for name, schema in schemas.items()}
+            return matcher({name: next((way for way in ways[name] if works(name, way)), free) for name in ways})
+    except RequestError:
+        if rules.required:
+            raise
+        return matcher(dict.fromkeys(rules.functions, free))
+
+
+def _schema(function: Mapping[str, Any], required: bool) -> Schema:
+    """What can be enforced of a tool's parameters, if they are to be held."""
+    try:
+        if required or function.get("strict") is True:
+            return embedded(function.get("parameters") or _NO_ARGUMENTS) | {"type": "object"}
+    except RequestError as error:
+        if required and isinstance(error, LimitError):
+            raise
+    return embedded(_ANY_ARGUMENTS)
 
 
 class _TooRich(Exception):
@@ -129,6 +149,7 @@ class _Grammar:
         self._spelling = spelling = _SPELLINGS[rules.form]
         self._lines = [_COMMA] if spelling.pairs is _GEMMA else []
         self._names: dict[object, str] = {}
+        self._depth = 0
         triggered: dict[str, list[str]] = {}
         for name, (schema, native) in tools.items():
             arguments = self._arguments(schema, native)
@@ -153,12 +174,11 @@ class _Grammar:
         self.text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
 
     def _arguments(self, schema: Schema, native: bool) -> str:
-        pairs = self._spelling.pairs
-        self._root = embedded(schema) | {"type": "object"}  # within the limits, and only what can be enforced
+        self._root, pairs = schema, self._spelling.pairs
         if pairs and native:
             with suppress(_TooRich):
-                return self._pairs(pairs, _keywords(self._root))
-        return f"{self._token(' ') if pairs else ''} {self._rule('%json ' + json.dumps(self._root))}"
+                return self._pairs(pairs, _keywords(schema))
+        return f"{self._token(' ') if pairs else ''} {self._rule('%json ' + json.dumps(schema))}"
 
     def _pairs(self, pairs: _Pairs, schema: Schema) -> str:
         """A rule's parameter has a bit for each key that has come, and one for all keys that the schema leaves open."""
@@ -213,7 +233,11 @@ class _Grammar:
         identity = self._root["$id"], repr(schema)
         if identity not in self._names:
             self._names[identity] = name = f"value_{len(self._names)}"
-            options = " | ".join(map(self._quoted_branch, self._branches(schema)))
+            self._depth += 1
+            options = " | ".join(
+                map(self._quoted_branch if self._depth < _DEEPEST else self._json, self._branches(schema))
+            )
+            self._depth -= 1
             self._lines.append(f"{name}: {options}")
         return self._names[identity]
 

@@ -10,6 +10,7 @@ from dotspec.chat.calls import CallRules
 from dotspec.chat.tools import GEMMA, QWEN_JSON, QWEN_XML
 from dotspec.errors import RequestError
 from dotspec.options import Options
+from dotspec.sampling.budget import LimitError
 from dotspec.sampling.constraints import constrain
 from dotspec.tokenizer import Tokenizer
 from tests.chat.writing import WRITERS, calls_in, read, write
@@ -163,6 +164,13 @@ def test_a_hundred_tools(form):
     functions = {f"run{i}": {"parameters": SCHEMA | {"title": str(i)}, "strict": True} for i in range(100)}
     constraint = constrain(TOKENIZER, len(TOKENIZER), ReplyForm(calls=CallRules(form, functions)), Options())
     assert allows(constraint, write(form, ("run99", VALID))) and not allows(constraint, write(form, ("run99", {})))
+
+
+def test_a_schema_past_a_limit_is_refused_only_when_a_call_is_demanded():
+    huge = {"properties": {"a": S | {"pattern": "a" * 10**6}}}
+    assert allows(holding(QWEN_XML, huge), write(QWEN_XML, ("run", {"a": "b"})))
+    with pytest.raises(LimitError):
+        holding(QWEN_XML, huge, required=True)
 
 
 def test_fixed_text_is_offered_to_the_drafter():
