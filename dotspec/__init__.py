@@ -7,7 +7,7 @@ print(engine.chat([{"role": "user", "content": "Tell me a story about Mira the f
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dotspec.errors import ContextError, DotspecError, ModelError, RequestError
+from dotspec.errors import ContextError, DotspecError, ModelError, OutOfMemoryError, RequestError
 from dotspec.results import CallDelta, Chunk, Completion, Guess, Round, Stats, TokenLogprob
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "Engine",
     "Guess",
     "ModelError",
+    "OutOfMemoryError",
     "RequestError",
     "Round",
     "Stats",

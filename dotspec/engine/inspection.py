@@ -29,7 +29,6 @@ SHORT, USUAL = 128, 4096  # tokens: a question with its answer, and the length a
 INTERPRETER = 128 << 20  # Python, NumPy, LLVM and the cached kernels
 PER_TOKEN, PER_MERGE = 320, 230  # bytes in the tokenizer
 ACTIVATIONS = 8  # float32 buffers, each as wide as the widest layer
-TABLE_BASE, TABLE_PER_TOKEN = 24 << 20, 32 << 10  # embeddings stay in the file, and count as their pages are touched
 
 
 def inspect(
@@ -114,11 +113,10 @@ def memory_parts(planned: Plan, tokens: int) -> dict[str, int]:
     # Snapshots share the sequence's pages, but each has its own recurrent state and window.
     snapshot = sum(layout.bytes_for(min(tokens, layout.window or 1)) for layout in layouts)
     snapshots = min((3 + tokens // SNAPSHOT_EVERY) * snapshot, default_cache_bytes(planned))
-    tables = sum(min(model.embedding.data.nbytes, TABLE_BASE + TABLE_PER_TOKEN * tokens) for model in models)
     widest = max((m.rows for m in planned.matrices if m.rows != planned.model.vocab_size), default=0)
     merges = sum(_length(model.weights.file, "tokenizer.ggml.merges") for model in models)
     return {
-        "weights": sum(matrix.count * matrix.size for matrix in planned.matrices) + tables,
+        "weights": sum(matrix.count * matrix.size for matrix in planned.matrices),
         "state": sum(layout.bytes_for(tokens) for layout in layouts) + snapshots,
         "working": ACTIVATIONS * 4 * widest * min(tokens, CHUNK),
         "program": INTERPRETER + PER_TOKEN * sum(len(model.tokenizer) for model in models) + PER_MERGE * merges,

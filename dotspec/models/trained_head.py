@@ -22,6 +22,7 @@ import numpy as np
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.attention import attend, remember
+from dotspec.kernels.elementwise import Op, combine
 from dotspec.kernels.tape import Recorded, Tape
 from dotspec.kv_cache import Layout, State, advance_all
 from dotspec.mtp_head import MtpState
@@ -47,6 +48,7 @@ class Card:
     favourites: list[int]  # the tokens worth drafting
     acceptance: list[float]  # on held-out chats: the share of rounds whose first draft was accepted, whose second...
     tokens_written: int = 0
+    tokens_trained: int = 0  # a token counts each time that it is trained on
     writing_seconds: float = 0.0
     training_seconds: float = 0.0
 
@@ -115,11 +117,9 @@ class TrainedHead:
         self.layout = Layout()
         self.slot = self.layout.claim_attention(1, key, value)
         self.layout.claim_recurrent(0, 0, 2 * dim, 1)  # no matrices, only room for the last input
-        self.rms, self.k_norm = Norm.scaling(1, dim, weights.eps), Norm.scaling(1, key, weights.eps)
-        self.q, self.q_norm = (
-            Linear(weights, "attn_q", self.heads * key, 2 * dim),
-            Norm.read(weights, "attn_q_norm", key),
-        )
+        self.rms, self.head_rms = Norm.scaling(1, dim, weights.eps), Norm.scaling(1, key, weights.eps)
+        self.q = Linear(weights, "attn_q", self.heads * key, 2 * dim)
+        self.q_scale = weights.floats("attn_q_norm", self.heads * key)  # each head has its own
         self.k, self.v = Linear(weights, "attn_k", key, 4 * dim), Linear(weights, "attn_v", value, 2 * dim)
         self.attn_output = Linear(weights, "attn_output", dim, self.heads * value)
         self.eh_proj, self.norm = Linear(weights, "eh_proj", dim, 2 * dim), Norm.read(weights, "output_norm")
@@ -158,12 +158,13 @@ class TrainedHead:
     def _record_keys_and_values(self, tape: Tape, two_pairs: np.ndarray) -> np.ndarray:
         two_pairs = self._normed(tape, two_pairs)
         k, v = self.k(tape, two_pairs), self.v(tape, np.split(two_pairs, 2, axis=1)[1])
-        remember(tape, self.k_norm(tape, split_heads(k, 1)), split_heads(v, 1), self.slot)
+        remember(tape, self.head_rms(tape, split_heads(k, 1)), split_heads(v, 1), self.slot)
         return v[:0]
 
     def _record_block(self, tape: Tape, pair: np.ndarray) -> np.ndarray:
         pair = self._normed(tape, pair)
-        q = self.q_norm(tape, split_heads(self.q(tape, pair), self.heads))
+        q = self.head_rms(tape, split_heads(self.q(tape, pair), self.heads)).reshape(len(pair), -1)
+        q = split_heads(combine(tape, Op.MULTIPLY, q, self.q_scale), self.heads)
         read = attend(tape, q, self.slot, self.slot.key_width**-0.5).reshape(len(pair), -1)
         x = self.attn_output(tape, read, add_to=self.eh_proj(tape, pair))
         return self.norm(tape, self.ffn(tape, self.rms(tape, x), add_to=x))

@@ -15,8 +15,9 @@ from dotspec.train.corpus import Corpus
 from dotspec.train.head_file import Arrays
 from dotspec.train.network import Batch, Network, initial_weights, main_directions, rows_of
 
-RATE, WARM_UP, DECAY = 4e-4, 8, 0.1  # the rate is for a width of 960
-ROWS = 1024  # taught rows in a step
+RATE, WARM_UP = 3e-4, 8  # at a width of 960; steps
+SCALES_RATE = 15  # times that for the norms' weights, which are larger and have far to go
+ROWS = 768  # taught rows in a step
 DEEPER = (0.3, 0.4)  # the share of first drafts that get a second in training, and of those that get a third
 TEMPERATURE = 0.7  # on the trunk's choices: it is the favourite that has to be guessed
 STATE_WEIGHT = 3.0  # of the error in the state, beside the cross-entropy. It tells far more for each row.
@@ -39,9 +40,12 @@ class Fitter:
         # A few strong directions hold most of a state's length, but the weak ones tell similar tokens apart.
         states = sample.hidden[sample.starts]
         self.metric = main_directions(states - states.mean(0), EVENNESS, model.dim)
-        trained = [weight.requires_grad_() for weight in self.weights.values()]
-        self.optimizer, self.steps = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=DECAY, fused=True), 0
-        self.rate = RATE * min(4, (960 / model.dim) ** 0.5)
+        rate = RATE * min(4, 960 / model.dim) ** 0.5
+        groups = [
+            {"params": [weight.requires_grad_()], "full": rate * (1 if weight.ndim > 1 else SCALES_RATE)}
+            for weight in self.weights.values()
+        ]
+        self.optimizer, self.steps = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True), 0
 
         # How often the trunk favours each token. Where there is no evidence, tokenizers put the commoner first.
         counts = 1 / np.log(np.arange(model.vocab_size) + 3.0) / 10
@@ -56,8 +60,8 @@ class Fitter:
     def arrays(self) -> Arrays:
         return {name: weight.detach().numpy().copy() for name, weight in self.weights.items()}
 
-    def step(self, pace: float) -> None:
-        """One step, at this share of the full learning rate."""
+    def step(self, pace: float) -> int:
+        """One step, at this share of the full learning rate. Returns how many tokens it read."""
         batch = self._batch(ROWS)
         network, starts = Network(self.weights, batch), batch.starts
         y = network.first_draft(starts)
@@ -70,9 +74,11 @@ class Fitter:
             rows.append(starts + depth)
         self._loss(batch, torch.cat(guessed), torch.cat(rows)).backward()
         self.steps += 1
-        self.optimizer.param_groups[0]["lr"] = self.rate * min(pace, self.steps / WARM_UP)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["full"] * min(pace, self.steps / WARM_UP)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        return len(batch.tokens)
 
     def _loss(self, batch: Batch, y: Tensor, rows: Tensor) -> Tensor:
         """The softmax is over the batch's likely tokens and a sample of the others, each standing for many like it."""

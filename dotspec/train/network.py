@@ -12,9 +12,14 @@ from dotspec.train.head_file import EPSILON
 
 Weights = dict[str, Tensor]  # by their names in the file
 
-KEY, VALUE, FEED_FORWARD = 192, 320, 1536  # the most that these widths are; a draft step is paid for at every round
+KEY, VALUE, FEED_FORWARD = (
+    448,
+    768,
+    1280,
+)  # at most. Wide keys and values gain the most, as they tell rare tokens apart.
 # What each query head matches at first: the weight of the token, and of the state before it.
-QUERIES = ((1.0, 1.0), (1.0, 0.4), (0.4, 1.0))
+QUERIES = ((1.0, 1.0), (1.0, 0.4))
+MATCH = 14.0  # the score of a perfect match, at first
 RIDGE, DROPOUT = 0.3, 0.1  # both against learning a small corpus by heart
 
 
@@ -83,7 +88,8 @@ class Network:
     def attend(self, pairs: Tensor, starts: Tensor) -> Tensor:
         """Every draft of a round sees the rows before its start."""
         batch, width = self.batch, self.keys.shape[1]
-        queries = rms(linear(pairs, self.w["attn_q"]).unflatten(1, (-1, width))) * self.w["attn_q_norm"] * width**-0.5
+        queries = rms(linear(pairs, self.w["attn_q"]).unflatten(1, (-1, width)))
+        queries = queries * self.w["attn_q_norm"].view(-1, width) * width**-0.5
         counts = batch.chat[starts].bincount(minlength=len(batch.lengths)).tolist()
         asking = queries.split(counts), batch.position[starts].split(counts)
         read = []
@@ -103,7 +109,7 @@ def initial_weights(batch: Batch) -> Weights:
     so that they match where the text repeats itself. Ridge regression then fits the rest.
     """
     dim, starts = batch.hidden.shape[1], batch.starts
-    key, value, inner = min(KEY, dim // 32 * 16), min(VALUE, dim // 32 * 32), min(FEED_FORWARD, dim // 16 * 32)
+    key, value, inner = min(KEY, dim // 32 * 32), min(VALUE, dim // 32 * 32), min(FEED_FORWARD, dim // 16 * 32)
     tokens, states = batch.pairs.split(dim, 1)
 
     def project(from_token: int, from_state: int) -> Tensor:
@@ -112,9 +118,9 @@ def initial_weights(batch: Batch) -> Weights:
     match = project(key // 2, key // 2)
     w = {
         "attn_q": torch.cat([match * torch.tensor(mix).repeat_interleave(key // 2)[:, None] for mix in QUERIES]),
-        "attn_q_norm": torch.ones(key),
+        "attn_q_norm": torch.full([len(QUERIES) * key], MATCH * key**-0.5),
         "attn_k": torch.cat([match, torch.zeros_like(match)], 1),
-        "attn_v": project(value * 3 // 5, value - value * 3 // 5),
+        "attn_v": project(value - value // 5, value // 5),
         "ffn_gate": torch.randn(inner, dim) * dim**-0.5,
         "ffn_up": torch.randn(inner, dim) * dim**-0.5,
         "ffn_down": torch.zeros(dim, inner),

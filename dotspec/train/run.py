@@ -28,7 +28,8 @@ from dotspec.train.prompts import Prompts, Task
 from dotspec.train.writing import Writer
 
 DISK_MB = 2000
-WRITING = 0.62  # the share of the time. A token takes about seven times as long to write as to train on.
+EPOCHS = 3  # how often the head is to see each token. Much more, and it learns them by heart.
+WRITING = 0.7  # the share of the time, until both speeds are known
 FIRST_TURN, HELD_OUT, VERDICT = 0.06, 0.06, 0.06  # shares of a run; the first turn soon leaves a head to fall back on
 HELD_OUT_CHATS, VERDICT_SECONDS = 32, 45  # at most
 FEWEST_TOKENS = 4096  # that the disk must have room for
@@ -133,21 +134,30 @@ class _Run:
             self._take_turn(left)
 
     def _take_turn(self, seconds: float) -> None:
-        """Write, then train. A run that was stopped while it wrote has more training to make up."""
-        card, started = self.card, monotonic()
-        due = WRITING * (card.writing_seconds + card.training_seconds + seconds) - card.writing_seconds
-        planned = min(max(due, 0.2 * seconds), 0.8 * seconds) if self.text else WRITING * seconds
+        """Write, then train."""
+        card, started, share = self.card, monotonic(), self._writing_share(seconds)
         try:
-            card.tokens_written += (tokens := self._write(self.writer, self.text, planned, self.budget))
+            tokens = self._write(self.writer, self.text, share * seconds, self.budget)
         finally:
-            card.writing_seconds += monotonic() - started
             self._save()
-        is_full = tokens * self.text.row.itemsize >= self.budget  # then train on this much, and replace it in turn
-        self._fit(min(started + (monotonic() - started) / WRITING, started + seconds) if is_full else started + seconds)
+        if tokens * self.text.row.itemsize >= self.budget:  # train on this much, and replace it in the next turn
+            seconds = min(seconds, (monotonic() - started) / share)
+        # A head that has seen little of the text is better started again, from all of it.
+        self._fit(started + seconds, afresh=self.weights is None or card.tokens_trained < 0.4 * self.text.tokens)
+
+    def _writing_share(self, seconds: float) -> float:
+        """What makes the epochs come out right. A run that was stopped while it wrote has training to make up."""
+        card = self.card
+        if not (card.tokens_written and card.tokens_trained and card.writing_seconds and card.training_seconds):
+            return WRITING
+        can_write = seconds * card.tokens_written / card.writing_seconds
+        can_train = seconds * card.tokens_trained / card.training_seconds
+        owed = max(0, EPOCHS * self.text.tokens - card.tokens_trained)
+        return min(max((can_train - owed) / (can_train + EPOCHS * can_write), 0.1), 0.8)
 
     def _write(self, writer: Writer, corpus: Corpus, seconds: float, budget: int, chats: int | None = None) -> int:
         """Add to a corpus for so long, or until all of it is new. Returns how many tokens that gave."""
-        end, tokens = monotonic() + seconds, 0
+        started, tokens = monotonic(), 0
 
         def keep() -> None:
             nonlocal tokens
@@ -160,38 +170,43 @@ class _Run:
                 for taught in passes:
                     keep()
                     self.tell("writing")
-                    if tokens * corpus.row.itemsize >= budget or (monotonic() > end and (corpus or taught >= 128)):
+                    if tokens * corpus.row.itemsize >= budget or (
+                        monotonic() > started + seconds and (corpus or taught >= 128)
+                    ):
                         break
         finally:
             keep()
+            self.card.tokens_written += tokens
+            self.card.writing_seconds += monotonic() - started
         if not corpus:
             raise RequestError("The model wrote no text to learn from. Give it some with text= (--text).")
         return tokens
 
-    def _fit(self, end: float) -> None:
+    def _fit(self, end: float, afresh: bool) -> None:
         from dotspec.train.fitting import Fitter
 
-        card, started = self.card, monotonic()
+        card = self.card
         self.tell("training", now=True)
-        fitter, earlier = Fitter(self.engine.model, self.text, self.weights, card.favourites), card.training_seconds
+        fitter = Fitter(self.engine.model, self.text, None if afresh else self.weights, card.favourites)
         # A head that has had more training than this turn adds is moved more gently.
-        gentleness = math.sqrt(max(end - started, 1e-3) / (earlier + max(end - started, 1e-3)))
+        adding = max(end - monotonic(), 1e-3)
+        gentleness = 1 if afresh else math.sqrt(adding / (card.training_seconds + adding))
 
         def save(unless_worse: bool = True) -> float:
             """Returns how long that took."""
             began, acceptance = monotonic(), fitter.acceptance(self.held_out)
             if not unless_worse or sum(acceptance) > sum(card.acceptance) - 0.01:
                 self.weights, card.favourites, card.acceptance = fitter.arrays, fitter.favourites.tolist(), acceptance
-            card.training_seconds = earlier + monotonic() - started
             self._save()
             self.tell("training", now=True)
             return monotonic() - began
 
-        end -= save(unless_worse=False)  # the held-out chats may be new, so this is the figure to beat
+        end -= save(unless_worse=afresh and self.weights is not None)  # the held-out chats may be new
         begun = saved = monotonic()
         try:
             while (now := monotonic()) < end:
-                fitter.step(gentleness * min(1, 1.3 * (end - now) / (end - begun) + 0.02))
+                card.tokens_trained += fitter.step(gentleness * min(1, 1.3 * (end - now) / (end - begun) + 0.02))
+                card.training_seconds += monotonic() - now
                 self.tell("training")
                 if now - saved > SAVE_SECONDS:
                     saved = now + save()

@@ -20,7 +20,7 @@ def write_random_head(path, model, favourites=(97, 98, 99)):
     shapes |= {"attn_output": (dim, HEADS * VALUE), "eh_proj": (dim, 2 * dim)}
     shapes |= {"ffn_gate": (INNER, dim), "ffn_up": (INNER, dim), "ffn_down": (dim, INNER)}
     weights = {name: rng.normal(size=shape) * shape[1] ** -0.5 for name, shape in shapes.items()}
-    weights |= {"attn_q_norm": rng.uniform(1, 3, KEY), "output_norm": rng.uniform(0.5, 1.5, dim)}
+    weights |= {"attn_q_norm": rng.uniform(1, 3, HEADS * KEY), "output_norm": rng.uniform(0.5, 1.5, dim)}
     card = Card.describe(model)
     card.favourites, card.acceptance = list(favourites), [0.5, 0.25]
     write_head(path, card, {name: array.astype(np.float32) for name, array in weights.items()})
@@ -45,7 +45,7 @@ def expected_logits(path, engine, text, known, shift=1):
     y, logits = hidden[known - 2], []
     for depth in range(DEPTH):
         u = pair(y, known - 2 + depth)
-        q = rms((w["attn_q"] @ u).reshape(-1, keys.shape[1])) * w["attn_q_norm"]
+        q = rms((w["attn_q"] @ u).reshape(-1, keys.shape[1])) * w["attn_q_norm"].reshape(-1, keys.shape[1])
         x = w["eh_proj"] @ u + w["attn_output"] @ (softmax(q @ keys.T / keys.shape[1] ** 0.5) @ values).ravel()
         x = x + w["ffn_down"] @ (silu(w["ffn_gate"] @ rms(x)) * (w["ffn_up"] @ rms(x)))
         y = rms(x) * w["output_norm"]
