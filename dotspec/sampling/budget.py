@@ -53,6 +53,7 @@ class Budget:
 
     def __init__(self) -> None:
         self.spent: dict[Limit, int] = defaultdict(int)
+        self.endless = False  # a loop may allow just one text; llguidance would write that out for ever
 
     def spend(self, limit: Limit, amount: int = 1) -> None:
         total = self.spent[limit] = self.spent[limit] + amount

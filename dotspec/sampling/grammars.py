@@ -3,12 +3,14 @@
 Everything that reaches llguidance comes through here, and is first held to the limits in budget.py.
 """
 
+import _thread
 import json
 import os
+import queue
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -64,8 +66,7 @@ def compile_grammar(name: str, source: Any, tokens: Any = None) -> str:
         if name == "regex":
             measure_regex(source, Budget())
             return matchers.grammar_from_regex(source)
-        source = source.removeprefix("\ufeff")
-        return checked_lark(to_lark(read_gbnf(source, Budget(), tokens)) if is_gbnf(source) else source, Budget())
+        return _lark(source.removeprefix("\ufeff"), tokens)
 
 
 def import_llguidance() -> Any:
@@ -74,6 +75,17 @@ def import_llguidance() -> Any:
     except ImportError:
         raise RequestError("Constrained output needs the constrain extra: pip install 'dotspec[constrain]'.") from None
     return llguidance
+
+
+def _lark(source: str, tokens: Any) -> str:
+    """Before a mask, llguidance writes out all the text that is forced. In `/a+/ "a"` that has no end."""
+    budget = Budget()
+    if is_gbnf(source):
+        lark, endless = to_lark(read_gbnf(source, Budget(), tokens))
+        lark = checked_lark(lark, budget)
+    else:
+        lark, endless = checked_lark(source, budget), budget.endless
+    return lark + '\n%llguidance {"no_forcing": true}' if endless else lark
 
 
 def _schema(source: Any, part: Any = None) -> dict[str, Any]:
@@ -105,17 +117,28 @@ def _reason(matcher: Any) -> str:
 
 def _on_own_stack(function: Callable[[], Any], size: int) -> Any:
     """llguidance recurses once for each link of a chain, and the caller's stack may have any size."""
-    results = []
-    thread = threading.Thread(target=lambda: results.append(function()), name="dotspec-grammar", daemon=True)
+    done: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Ctrl-C can leave a Thread's or an Event's lock held
+
+    def work() -> None:
+        try:
+            done.put(function())
+        except BaseException as error:
+            done.put(error)
+
     with _stack_lock:  # the size is a setting of the whole process
         usual = threading.stack_size()
         try:
             threading.stack_size(size)
-            thread.start()
+            _thread.start_new_thread(work, ())
         finally:
             threading.stack_size(usual)
-    thread.join()
-    return results[0]
+    while True:
+        with suppress(queue.Empty):
+            result = done.get(timeout=0.1)  # Windows ignores Ctrl-C in a wait without one
+            break
+    if isinstance(result, BaseException):
+        raise result
+    return result
 
 
 def _renew_lock() -> None:

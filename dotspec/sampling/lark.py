@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from dotspec.errors import RequestError
 from dotspec.sampling.budget import ALTERNATIVES, ITEMS, PATTERN_SIZE, RULE_ITEMS, RULES, Budget, Walk, run
-from dotspec.sampling.patterns import CLASS, Part, Repeat, Shape, count, measure, measure_regex, measure_text
+from dotspec.sampling.patterns import CLASS, Part, Repeat, Shape, measure, measure_regex, measure_text, repeat
 from dotspec.sampling.schemas import prepared
 
 _STRING, _REGEX = r'"(?:[^"\\\n]+(?=["\\])|\\.)*"', r"/(?:[^/\\]+(?=[/\\])|\\.)+/"
@@ -116,9 +116,9 @@ class _Reader:
                 regex, _, flags = text[1:].rpartition("/")
                 yield measure_regex(regex, self._budget, flags)
             elif kind == "repeat":
-                least = re.match(r"[{~]\s*(\d+)", text)
-                yield Repeat(count(least[1]) if least else int(text == "+"))
+                yield repeat(text, self._budget)
             else:
+                self._budget.endless |= text in ("&", "~")  # these may take the choices away
                 yield from _OPERATORS.get(text, ())
 
 

@@ -20,9 +20,11 @@ from dotspec.sampling.gbnf import Chars, Group, Item, Tokens
 _MAX_STEPS = 600_000  # of the search; past it, every character is a lexeme
 
 
-def to_lark(root: Group) -> str:
+def to_lark(root: Group) -> tuple[str, bool]:
+    """The grammar, and whether it may have a dead end: a beginning that no text completes."""
     regular: dict[Group, bool] = {}
     run(_find_regular(root, regular))
+    dead_end = _may_have_dead_end(list(regular))
     for group in [group for group in regular if not regular[group]]:
         group.options = [_with_runs(option, regular) for option in group.options]
     search = _Search(root, regular)
@@ -31,7 +33,17 @@ def to_lark(root: Group) -> str:
             search.split |= greedy
     except _TooLong:
         search.whole = False
-    return _written(root, search)
+    return _written(root, search), dead_end
+
+
+def _may_have_dead_end(groups: list[Group]) -> bool:
+    """Groups come before those in them, so a few passes from the back find nearly all that can end."""
+    stuck: set[Item] = {*groups, Chars(())}
+    for _ in range(8):
+        for group in reversed(groups):
+            if group in stuck and (not group.least or any(stuck.isdisjoint(option) for option in group.options)):
+                stuck.remove(group)
+    return any(not stuck.isdisjoint(option) for group in groups for option in group.options)
 
 
 def _find_regular(group: Group, regular: dict[Group, bool]) -> Walk[None]:

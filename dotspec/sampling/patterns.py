@@ -18,10 +18,12 @@ class Shape(NamedTuple):
     skippable: int  # how many optional parts it ends with
     length: int  # its parts in a row, all of which are copied to put something after them
     fixed: int  # the characters of literal text that it requires; a mask writes out all the text that is forced
+    choice: bool = False  # it surely holds a choice between two characters
 
 
 class Repeat(NamedTuple):
     least: int
+    unbounded: bool = False
 
 
 NOTHING = Shape(True, 0, 0, 0, 0)
@@ -35,7 +37,7 @@ _TOKEN = re.compile(
       | (?P<open>\((?:\?(?:[-a-zA-Z]*:|P?<[^>(]*>))?)
       | (?P<close>\))
       | (?P<bar>\|)
-      | (?P<repeat>(?:[?*+]|\{\s*(?P<least>\d+)(?!\d)[\d\s,]*\})\??)
+      | (?P<repeat>(?:[?*+]|\{\s*\d[\d\s,]*\})\??)
       | (?P<boundary>\\[bB])
       | (?P<backreference>\\[1-9k])
       | (?P<set>\[|\.|\\[dDsSwW]|\\[pP](?:\{[^{}]*\}|.))
@@ -46,6 +48,7 @@ _BRACKET = re.compile(r"\\.|(\[\^?\]?)|(\])", re.DOTALL)  # classes nest, and a 
 _FLAGS = re.compile(r"\(\?([a-zA-Z]*)")
 _SPACE_OR_COMMENT = re.compile(r"(\\.)|\s|#[^\n]*")
 _UNICODE_SET = re.compile(r"\\[wWpP]")  # hundreds of ranges each
+_MAYBE_EMPTY_SET = re.compile(r"&&|--|~~|\\[pP]|\A\[\^.*(\\[SWDuU]|\\x\{|[^\0-~])|.\[:?\^", re.DOTALL)
 _WIDE_SET = re.compile(r"\\[wWpPSDuUx]|[^\0-~]|.\[\^")  # to ignore case, each member is looked up
 
 
@@ -73,6 +76,7 @@ def measure(parts: Iterator[Part], budget: Budget) -> Walk[Shape]:
             negated = True
         elif isinstance(part, Repeat):
             last = _repeated(last, part.least, budget)
+            budget.endless |= part.unbounded and not last.choice
         elif part == ")":
             break
         elif part == "|":
@@ -91,7 +95,7 @@ def measure(parts: Iterator[Part], budget: Budget) -> Walk[Shape]:
     options.append(row)
     empty = any(option.empty for option in options)
     first = min(sum(option.first for option in options), budget.spent[PATTERN_SIZE])  # a shared part counts once
-    return Shape(empty, first, int(empty), 1, 0)
+    return Shape(empty, first, int(empty), 1, 0, any(option.choice for option in options))
 
 
 def loosened(regex: str, budget: Budget) -> str:
@@ -101,7 +105,7 @@ def loosened(regex: str, budget: Budget) -> str:
     PATTERN_SIZE.check(len(regex))
     regex = re.sub(r"\\([<>]|[^ -~])|\\.", lambda match: match[1] or match[0], regex)  # zod escapes all but letters
     kept, depth = [], 0  # depth counts the open groups inside a lookaround
-    for kind, text, _ in _tokens(regex, budget):
+    for kind, text in _tokens(regex, budget):
         if kind == "backreference":
             return ""
         if depth or kind == "lookaround":
@@ -111,12 +115,12 @@ def loosened(regex: str, budget: Budget) -> str:
     return regex if depth else "".join(kept)
 
 
-def _tokens(regex: str, budget: Budget) -> Iterator[tuple[str | None, str, str | None]]:
+def _tokens(regex: str, budget: Budget) -> Iterator[tuple[str | None, str]]:
     at = 0
     while match := _TOKEN.match(regex, at):
         budget.spend(ITEMS)
         end = _class_end(regex, at) if match[0] == "[" else match.end()
-        yield match.lastgroup, regex[at:end], match["least"]
+        yield match.lastgroup, regex[at:end]
         at = end
 
 
@@ -130,7 +134,7 @@ def _class_end(regex: str, start: int) -> int:
 
 
 def _parts(regex: str, budget: Budget, any_case: bool, ascii_words: bool) -> Iterator[Part]:
-    for kind, text, least in _tokens(regex, budget):
+    for kind, text in _tokens(regex, budget):
         match kind:
             case "text" | "character":
                 yield measure_text(len(text) if kind == "text" else 1, budget)
@@ -138,13 +142,29 @@ def _parts(regex: str, budget: Budget, any_case: bool, ascii_words: bool) -> Ite
                 large = len(_UNICODE_SET.findall(text.replace(r"\w", "") if ascii_words else text))
                 folded = any_case and _WIDE_SET.search(text)
                 budget.spend(PATTERN_SIZE, 4 + len(text) + 30 * large + (2000 if folded else 0))
-                yield CLASS._replace(first=10) if large else CLASS
+                budget.endless |= bool(_MAYBE_EMPTY_SET.search(text))
+                yield Shape(False, 10 if large else 1, 0, 1, 0, _is_choice(text))
             case "repeat":
-                yield Repeat(count(least) if least else int(text[0] == "+"))
+                yield repeat(text.removesuffix("?") or "?", budget)
             case "open" | "lookaround":
                 yield "("
             case "close" | "bar":
                 yield text
+
+
+def _is_choice(members: str) -> bool:
+    if not members.startswith("[") or members.startswith("[^") or re.search(r"\\[dsw]", members.replace(r"\\", "")):
+        return True
+    plain = re.findall(r"\\[xuU](?:\{\w*\}|\w+)|(\\[nrt]|[\w ])|\\.", members)
+    return len(set(plain) - {""}) > 1
+
+
+def repeat(text: str, budget: Budget) -> Repeat:
+    """From "*", "{2,}", Lark's "~2..3" and the like."""
+    counts = [count(digits) for digits in re.findall(r"\d+", text)]
+    unbounded = bool(re.search(r"[*+]|,\s*\}", text)) or max(counts, default=0) >= 2**31 - 1
+    budget.endless |= set(counts) == {0} and not unbounded  # x{0} takes away the choices in x
+    return Repeat(counts[0] if re.match(r"[{~]\s*\d", text) else int(text == "+"), unbounded)
 
 
 def count(digits: str) -> int:
@@ -159,7 +179,7 @@ def _joined(a: Shape, b: Shape, budget: Budget) -> Shape:
     FIXED_TEXT.check(a.fixed + b.fixed)
     first = a.first + b.first if a.empty else a.first
     skippable = a.skippable + b.skippable if b.empty else b.skippable
-    return Shape(a.empty and b.empty, first, skippable, a.length + b.length, a.fixed + b.fixed)
+    return Shape(a.empty and b.empty, first, skippable, a.length + b.length, a.fixed + b.fixed, a.choice or b.choice)
 
 
 def _repeated(shape: Shape, least: int, budget: Budget) -> Shape:
@@ -168,4 +188,4 @@ def _repeated(shape: Shape, least: int, budget: Budget) -> Shape:
     empty = shape.empty or not least
     if least == 1:  # x{1} is x
         return shape._replace(skippable=max(shape.skippable, empty))
-    return Shape(empty, shape.first, int(empty), 1, shape.fixed * least)
+    return Shape(empty, shape.first, int(empty), 1, shape.fixed * least, shape.choice)

@@ -147,6 +147,24 @@ def test_a_hundred_tools_with_nested_schemas_work():
     assert matches("json_schema", {"anyOf": [*map(tool, range(100))]}, call % "a9", call % "-") == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("grammar", "endless"),
+    [
+        ('start: /a+/ "a"', True),
+        ('start: /[bc]/ A A\nA: ("a" /[b]/){1,}', True),
+        ('start: /(a|[^\\s\\S])*/ x\nx: x "b"', True),
+        ('start: A "a"\nA: /[ab]+/ & /[ac]+/', True),
+        ('root ::= "a"+ x\nx ::= x root', True),
+        ('root ::= "(" root ")" | "a"+ root [b-a]', True),
+        ('start: "a"+ /[a-z]+/ WS\nWS: (/[ \\n]/ | "x")*', False),
+        ('root ::= "a"+ "a" | "(" root ")"', False),
+    ],
+)
+def test_text_is_not_forced_where_it_might_never_end(grammar, endless):
+    assert ("no_forcing" in compile_grammar("grammar", grammar)) == endless  # else the next line would hang
+    assert matches("grammar", grammar, "bab!", "aa!") == [False, False]
+
+
 def test_the_work_of_one_mask_is_bounded():
     with pytest.raises(RequestError, match="limit on the work for one token"):
         matches("grammar", 'start: /[bc]/ "a"{1000000000}', "baa")
