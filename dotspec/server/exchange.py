@@ -182,7 +182,10 @@ class Exchange(Response):
 
         self._threads.append(future := asyncio.wrap_future(outcome))
         future.add_done_callback(ended)
-        threading.Thread(target=work, name="dotspec-request", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="dotspec-request", daemon=True).start()
+        except RuntimeError as error:  # the system has no more threads; the place and the turn must still come free
+            outcome.set_exception(error)
         await asyncio.wait([future])
         return future.result()
 

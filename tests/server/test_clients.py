@@ -56,7 +56,7 @@ def smollm2():
 @pytest.mark.download
 @pytest.mark.parametrize("name", NAMES)
 def test_a_tool_loop_on_real_weights(smollm2, name):
-    """The clients send no temperature, so the replies are sampled, and a model this small sometimes skips the tool."""
+    """The clients send no temperature, so the replies are sampled: only the shape of the loop is checked."""
     print(said := follow(name, smollm2))
     assert re.fullmatch(r"((Looking at Oslo.*\n)+(?!Looking)(.+\n+)+?){2}", said)
 

@@ -13,6 +13,7 @@ import pytest
 import dotspec
 from dotspec.server import Limits, serve
 from dotspec.server.app import POSTS
+from dotspec.server.protocols import completions
 from tests.fixtures.signals import allow_ctrl_c
 from tests.fixtures.synthetic_gguf import write_model
 from tests.server.live import CHAT, STORY, TEXT, refusal, running, user
@@ -122,6 +123,15 @@ def test_limits(tiny):
         refusal(live.http.post(TEXT, json={"prompt": "a"}), 503)
     with pytest.raises(dotspec.DotspecError, match="queue"):
         Limits(queue=0)
+
+
+def test_a_reply_holds_only_so_many_logprobs(fable, monkeypatch):
+    monkeypatch.setattr(completions, "MAX_LOGPROBS", 30)
+    request = {"prompt": [1] * 10, "logprobs": 2, "max_tokens": 10, "ignore_eos": True}
+    assert fable.http.post(TEXT, json=request).status_code == 200
+    for more in {"max_tokens": 11}, {"echo": True}, {"echo": True, "n": 2, "stream": True}:
+        assert "30 logprobs" in refusal(fable.http.post(TEXT, json=request | more))["message"]
+    assert fable.events(TEXT, request | {"max_tokens": 11})[-1]["timings"]["predicted_n"] == 11
 
 
 def test_a_strict_template_takes_any_system_messages(tiny):

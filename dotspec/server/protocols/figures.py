@@ -36,12 +36,9 @@ class Speller:
         """A bare id is a prompt's first token, which nothing predicts."""
         rows = []
         for entry in entries:
-            token, logprob, top = entry if isinstance(entry, int) else entry.token, None, None
-            if not isinstance(entry, int):
-                logprob, top = max(LEAST_LOGPROB, entry.logprob), {}
-                for other, value in [*entry.top, (token, logprob)]:
-                    top.setdefault(self._alone(other), max(LEAST_LOGPROB, value))
-            rows.append((self._alone(token), logprob, top, max(self.offset, 0)))
+            token = entry if isinstance(entry, int) else entry.token
+            scores = (None, None) if isinstance(entry, int) else (max(LEAST_LOGPROB, entry.logprob), self._top(entry))
+            rows.append((self._alone(token), *scores, max(self.offset, 0)))
             self.offset += len(self._scored.decode(self._piece(token)))
         columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[i] for row in rows] for i, name in enumerate(columns)}
@@ -52,6 +49,12 @@ class Speller:
         for guess in told["guesses"] or ():
             guess["text"] = self._alone(guess["token"])
         return told | {"tokens": chunk.tokens, "texts": [self._traced.decode(self._piece(t)) for t in chunk.tokens]}
+
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
+            top.setdefault(self._alone(token), max(LEAST_LOGPROB, logprob))  # two tokens may be spelled alike
+        return top
 
     def _alone(self, token: int) -> str:
         piece = self._piece(token)

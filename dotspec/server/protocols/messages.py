@@ -163,7 +163,8 @@ class CountRequest(MessagesRequest):
 class MessagesReply(BlockReply):
     def __init__(self, body: MessagesRequest, call: Call, service: Service) -> None:
         super().__init__(body, call, service)
-        self._service, self._stop_string = service, None
+        self._service = service
+        self._stop_string: str | None = None
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
 
     def add(self, index: int, chunk: Chunk) -> None:
@@ -173,7 +174,7 @@ class MessagesReply(BlockReply):
     def opening(self) -> Events:
         prompt = rendered(self._service, self.call.prompts[0], self.call.options)
         usage = {"input_tokens": len(prompt), "output_tokens": 0}  # the last event tells how many were cached
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=self._message | empty)
 
     def ping(self) -> Events:

@@ -219,7 +219,7 @@ class ResponsesReply(BlockReply):
         super().__init__(body, call, service)
         self._functions = {function.full_name: function for function in body.functions()}
         self._numbers = itertools.count()
-        self._response = {
+        self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -246,7 +246,7 @@ class ResponsesReply(BlockReply):
         yield self._event("response.in_progress", response=self._response)  # Codex does not count a comment as life
 
     def begin(self, block: Block) -> Events:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
+        item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
         yield self._event("response.output_item.added", output_index=len(self.blocks) - 1, item=item)
         if block.kind != "call":
             yield self._inside(block, "content_part.added", part=_part(block))
