@@ -16,7 +16,7 @@ from dotspec.chat.history import Messages, map_strings, shielded
 from dotspec.chat.messages import chosen_tools, clean_messages, clean_tools
 from dotspec.chat.program import EFFORTS, Program
 from dotspec.chat.reply import ReplyForm
-from dotspec.errors import RequestError
+from dotspec.errors import ContextError, RequestError
 from dotspec.options import whole_number
 from dotspec.tokenizer import Tokenizer
 from dotspec.tokenizer.tokenizer import SHIELD
@@ -69,6 +69,10 @@ class ChatTemplate:
             parse_special=parse_special,
         )
         budget = None if thinking_budget is None else whole_number("thinking_budget", thinking_budget, 0)
+        if (
+            limit is not None and isinstance(messages, list | tuple) and len(messages) > limit
+        ):  # too many even to render
+            raise ContextError(f"{len(messages):,} messages cannot fit a prompt of {limit:,} tokens. Send fewer.")
         conversation, shown = clean_messages(messages), clean_tools(tools)
         functions, required = chosen_tools(tool_choice, shown)
         shown = shown if functions else []

@@ -89,9 +89,11 @@ class Tokenizer:
         markers = {text for text, token in self.specials.items() if token in control or is_marker(text)}
         start = re.compile(f"(?={_branches(sorted(markers))})(?s:.)")
         beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        longest = max(map(len, beginnings), default=0)
+        longest, initials = max(map(len, beginnings), default=0), {marker[0] for marker in markers}
 
         def shielded(text: str) -> str:
+            if not any(initial in text for initial in initials):
+                return text
             text = start.sub(rf"\g<0>{SHIELD}", text)
             end = len(text.rstrip())  # whatever comes after the text could complete a marker
             for at in reversed(range(max(0, end - longest), end)):

@@ -279,7 +279,7 @@ def test_a_prompt_past_the_limit_is_refused_before_it_is_all_rendered_or_encoded
     encoded, encode = [], TOKENIZER.encode_ordinary
     monkeypatch.setattr(TOKENIZER, "encode_ordinary", lambda text: encoded.append(len(text)) or encode(text))
     never = "{{ raise_exception('Too far.') if messages | length > 9 }}"
-    for messages in [say("user", "a b " * 10**6)], [say("user", "a b")] * 5000:
+    for messages in [say("user", "a b " * 10**6)], [say("user", "a b")] * 900, [say("user")] * 10**5:
         with pytest.raises(ContextError, match="1,000 tokens"):
             render(PLAIN + never, messages, limit=1000)
     with pytest.raises(ContextError):
