@@ -84,7 +84,8 @@ def with_calls_for(form: ToolForm, messages: Messages) -> Messages:
     if form in (forms.MISTRAL, forms.MISTRAL_LIST):
         messages = [m | {"tool_call_id": _short(m.get("tool_call_id"))} if m["role"] == "tool" else m for m in messages]
         return _map_calls(messages, lambda call: call | {"id": _short(call.get("id"))})
-    if form in (forms.DEEPSEEK, forms.DEEPSEEK_FENCED):
+    if form in (forms.DEEPSEEK, forms.DEEPSEEK_FENCED):  # R1's shows calls only if the content is none
+        messages = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         return _map_calls(
             messages, lambda c: c | {"function": c["function"] | {"arguments": _Addable(c["function"]["arguments"])}}
         )

@@ -140,17 +140,18 @@ class Reply:
     def _read_answer(self, scanner: Scanner) -> Reading[None]:
         form, calls = self._form, self._calls
         openers = form.calls.form.openers if form.calls else ()
-        markers = () if form.verbatim or not form.thinking else form.thinking
+        markers: tuple[str, ...] = () if form.verbatim or not form.thinking else form.thinking
         if markers == CHANNEL:  # it may come without its name
             markers = ("<|channel>", CHANNEL[1])
         quoted = False  # the answer has spoken of the opening marker
         while marker := (yield from scanner.until(openers + markers, self._write)):
             if marker in markers:
+                opens = markers.index(marker) == 0
                 if not quoted and (yield from self._is_marker(scanner)):
-                    yield from self._read_marker(scanner, opens=marker == markers[0])
+                    yield from self._read_marker(scanner, opens)
                 else:
                     self._write(marker)
-                    quoted = quoted or marker == markers[0]
+                    quoted = quoted or opens
             elif calls and (self._fresh or not form.verbatim):
                 whole, rest = yield from calls.read(marker)
                 if whole:

@@ -16,7 +16,7 @@ Schema = Mapping[str, Any]
 Types = frozenset[type]  # empty where the schema does not say
 
 _DEEPEST = 32  # references and combinations that are followed
-_JSON_TYPES = {
+_JSON_TYPES: dict[str, list[type]] = {
     "string": [str], "integer": [int], "number": [int, float], "boolean": [bool], "array": [list], "object": [dict],
     "null": [type(None)],
 }  # fmt: skip

@@ -13,6 +13,7 @@ The readers forgive a slip that leaves no doubt about the call. Each takes a JSO
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from dotspec.chat.calls import Calls, ToolForm
 from dotspec.chat.scanner import BLANK, Reading, Scanner, Write, read_whole
@@ -219,7 +220,8 @@ MISTRAL_LIST = ToolForm("mistral-list", ("[TOOL_CALLS]",), _read_mistral)
 DEEPSEEK = ToolForm("deepseek", (CALLS_BEGIN, CALL_BEGIN), _read_deepseek)
 DEEPSEEK_FENCED = ToolForm("deepseek-fenced", (CALLS_BEGIN, CALL_BEGIN), _read_deepseek)
 
-_SIGNS = [  # the first form whose every sign is in a template's source is the one that it teaches
+# The first form whose every sign is in a template's source is the one that it teaches.
+_SIGNS: list[tuple[Any, ...]] = [
     (GEMMA, "<|tool_call>"),
     (GLM, "<tool_call>", "<arg_key>"),
     (None, "<tool_calls>"),

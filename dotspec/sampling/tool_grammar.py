@@ -26,7 +26,7 @@ _ANY_ARGUMENTS: Schema = {"type": "object"}
 _NO_ARGUMENTS: Schema = {"additionalProperties": False}
 _COMMA = 'comma::_ : "" %if is_zeros(_)\n  | "," %if not(is_zeros(_))'  # before each of Gemma's pairs but the first
 _DEEPEST = 16  # levels of Gemma's syntax; below them a value is JSON
-_KEY = r"[A-Za-z0-9_$@.-]+"
+_KEY = r"[^\s<>:=,{}\"']+"  # that every reader takes bare
 _DAY = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _FORMATS = {

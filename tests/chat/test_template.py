@@ -336,7 +336,7 @@ def test_past_calls_are_given_as_each_family_demands():
     each = "{% for m in messages %}{% for c in m.tool_calls %}{{ SHOWN }}{% endfor %};{{ m.tool_call_id }}{% endfor %}"
     _, calls, _, result = text("{# [TOOL_CALLS] #}" + each.replace("SHOWN", "c.id"), LOOP).split(";")
     assert calls == result * 2 and len(result) == 9 and result.isalnum()
-    added = each.replace("SHOWN", "'' + c.function.arguments")
+    added = each.replace("SHOWN", "'' + c.function.arguments if m.content is none")
     assert text(f"{{# {forms.SEPARATOR} #}}{added}", LOOP) == ';{"a": 1}{"a": 1};;call_1'
     assert text('{# ipython "parameters": #}' + each.replace("SHOWN", "c.id"), LOOP) == ";call_1;call_1;;call_1"
 

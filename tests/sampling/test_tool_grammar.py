@@ -101,7 +101,7 @@ def test_arguments_in_a_form_of_their_own_come_in_any_order(form):
 @pytest.mark.parametrize("form", [QWEN_XML, GEMMA], ids=lambda form: form.name)
 def test_an_open_schema_takes_other_keys(form):
     constraint = holding(form, {"properties": {"a": {"type": "integer"}}, "additionalProperties": S})
-    assert allows(constraint, write(form, ("run", {"ab": "x", "a": 1, "c": "y"})))
+    assert allows(constraint, write(form, ("run", {"ab": "x", "a": 1, "é": "y"})))
     assert not allows(constraint, write(form, ("run", {"a": "x"})))
 
 
