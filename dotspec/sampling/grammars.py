@@ -6,15 +6,16 @@ Everything that reaches llguidance comes through here, and is first held to the 
 import _thread
 import json
 import os
-import queue
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from dotspec.errors import RequestError
+from dotspec.kernels.shelter import doze
 from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget, LimitError
 from dotspec.sampling.gbnf import is_gbnf, read_gbnf
 from dotspec.sampling.lark import checked_lark
@@ -117,28 +118,28 @@ def _reason(matcher: Any) -> str:
 
 def _on_own_stack(function: Callable[[], Any], size: int) -> Any:
     """llguidance recurses once for each link of a chain, and the caller's stack may have any size."""
-    done: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Ctrl-C can leave a Thread's or an Event's lock held
+    results: list[Any] = []
+    news: SimpleQueue[None] = SimpleQueue()
 
     def work() -> None:
         try:
-            done.put(function())
+            results.append(function())
         except BaseException as error:
-            done.put(error)
+            results.append(error)
+        news.put(None)
 
     with _stack_lock:  # the size is a setting of the whole process
         usual = threading.stack_size()
         try:
             threading.stack_size(size)
-            _thread.start_new_thread(work, ())
+            _thread.start_new_thread(work, ())  # safe under Ctrl-C; see kernels/shelter.py
         finally:
             threading.stack_size(usual)
-    while True:
-        with suppress(queue.Empty):
-            result = done.get(timeout=0.1)  # Windows ignores Ctrl-C in a wait without one
-            break
-    if isinstance(result, BaseException):
-        raise result
-    return result
+    while not results:
+        doze(news)
+    if isinstance(results[0], BaseException):
+        raise results[0]
+    return results[0]
 
 
 def _renew_lock() -> None:

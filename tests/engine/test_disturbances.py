@@ -47,6 +47,7 @@ CALLS = {
     "stream": lambda engine: list(engine.stream("abc", max_tokens=12, draft_tokens=0)),
     "generate_batch": lambda engine: engine.generate_batch(["abc", USER], **OPTIONS),
     "score": lambda engine: engine.score("abc", ["de", "f"]),
+    "constrained": lambda engine: engine.generate("abc", regex="[a-z]+", **OPTIONS),
     "logits": lambda engine: engine.logits([1, 2]),
     "hidden": lambda engine: engine.hidden([1, 2]),
     "render": lambda engine: engine.render(USER),
@@ -86,6 +87,8 @@ def spread(places, count):
 @pytest.mark.parametrize("count", [15, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CALLS)
 def test_after_ctrl_c_anywhere_the_next_request_is_right(zoo, name, count):
+    if name == "constrained":
+        pytest.importorskip("llguidance")
     expected = outcome(zoo.engine("hybrid", {"layers": 2}).generate("abc", **OPTIONS))
     with zoo.load("hybrid", {"layers": 2}, threads=2) as engine, ThreadPoolExecutor(1) as other_thread:
         CALLS[name](engine)
