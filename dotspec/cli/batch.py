@@ -101,7 +101,7 @@ def _finished_ids(path: Path) -> set[str]:
     """As JSON. A last line that a crash tore off is removed, and a file of any other kind is left alone."""
     if not path.is_file():
         return set()
-    ids, line = set(), b""
+    ids, line = set[str](), b""
     with path.open("r+b") as file:
         for number, line in enumerate(file, 1):
             try:

@@ -80,7 +80,7 @@ def _sampling_keys(folder: Path) -> dict[str, Any]:
     return {
         f"general.sampling.{key}": (int if key == "top_k" else float)(value)
         for name, key in _SAMPLING.items()
-        if type(value := settings.get(name)) in (int, float) and 0 <= value < 2**31
+        if isinstance(value := settings.get(name), int | float) and 0 <= value < 2**31
     }
 
 

@@ -137,7 +137,6 @@ def test_smollm_perplexity_is_within_a_percent_of_transformers(capsys):
     theirs = load_original(folder)(tokens, labels=tokens).loss.exp().item()
     assert main(["perplexity", f"hf:{SMALL}:F16", str(file), "--json"]) == 0
     ours = json.loads(capsys.readouterr().out)
-    print(ours, theirs)
     assert ours["tokens"] == len(ids) - 1 and ours["perplexity"] == pytest.approx(theirs, rel=0.01)
 
 
