@@ -31,7 +31,9 @@ def _all_engines(setup: Setup, name: str, **options: object) -> Iterator[tuple[d
 
 
 def _with_ratios(speeds: dict[str, float]) -> dict[str, float]:
-    return speeds | {f"× {name}": speeds["dotspec"] / value for name, value in speeds.items() if name != "dotspec"}
+    return speeds | {
+        f"lead over {name}": speeds["dotspec"] / value for name, value in speeds.items() if name != "dotspec"
+    }
 
 
 def plain(setup: Setup) -> Iterator[Row]:
@@ -66,12 +68,12 @@ def mtp(setup: Setup) -> Iterator[Row]:
         texts = [[timing.tokens for timing in timings[mode]] for mode in list(runners)[:3]]
         assert texts[0] == texts[1] == texts[2], "speculation changed the tokens"
         (_, base), (_, fast), (_, full), *others = ((mode, speed(runs)) for mode, runs in timings.items())
-        figures = {"plain": base, "MTP": fast, "× plain": fast / base, "× plain, full vocabulary": full / base}
+        figures = {"plain": base, "MTP": fast, "speed-up": fast / base, "speed-up, full vocabulary": full / base}
         if with_peers:
             figures["llama.cpp, plain"] = others.pop(0)[1]
         if others:
             best = max(value for _, value in others)
-            figures |= {f"{setup.server_name}, best MTP": best, f"× {setup.server_name}": fast / best}
+            figures |= {f"{setup.server_name}, best MTP": best, f"lead over {setup.server_name}": fast / best}
         yield Row(name, figures)
 
 

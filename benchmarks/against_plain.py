@@ -49,7 +49,8 @@ def drafters(setup: Setup) -> Iterator[Row]:
     for label, turns in [*((name, [turn]) for turn, name in enumerate(names)), ("prose and code", [0, 1])]:
         rate = {m: sum(len(runs[m][t][0]) - 1 for t in turns) / sum(runs[m][t][1] for t in turns) for m in modes}
         yield Row(
-            label, {"plain": rate["plain"]} | {f"× with {m}": rate[m] / rate["plain"] for m in ("135M", "lookup")}
+            label,
+            {"plain": rate["plain"]} | {f"speed-up with {m}": rate[m] / rate["plain"] for m in ("135M", "lookup")},
         )
 
 
@@ -64,7 +65,7 @@ def useless_head(setup: Setup) -> Iterator[Row]:
             rates.append(round_by_round({mode: [begin(decoder, prompt)] for mode, decoder in decoders.items()}))
     for label, runs in (("its first reply", rates[:1]), ("five replies", rates)):
         plain, useless = (statistics.harmonic_mean([run[mode] for run in runs]) for mode in decoders)
-        yield Row(label, {"plain": plain, "MTP": useless, "× plain": useless / plain})
+        yield Row(label, {"plain": plain, "MTP": useless, "MTP over plain": useless / plain})
 
 
 def after_long_prompt(setup: Setup) -> Iterator[Row]:
@@ -95,7 +96,12 @@ def too_many_threads(setup: Setup) -> Iterator[Row]:
             runners = {"right": ours(right, **options), "twice": ours(crowded, **options)}
             best, twice = map(median_speed, race(runners, [(story_cases(right)[0][0], 24)] * setup.repeats).values())
             yield Row(
-                label, {f"{setup.threads} threads": best, f"{2 * setup.threads} threads": twice, "×": twice / best}
+                label,
+                {
+                    f"{setup.threads} threads": best,
+                    f"{2 * setup.threads} threads": twice,
+                    "more over fewer": twice / best,
+                },
             )
 
 
@@ -115,7 +121,7 @@ def memory(setup: Setup) -> Iterator[Row]:
         peak = {mode: int(subprocess.check_output([*command, mode])) * 1024 / 1e6 for mode in ("plain", "MTP")}
         size = setup.path(name).stat().st_size / 1e6
         yield Row(
-            name, {"file": size, **peak, "1.2 × file + 400": 1.2 * size + 400, "× plain": peak["MTP"] / peak["plain"]}
+            name, {"file": size, **peak, "allowance": 1.2 * size + 400, "MTP over plain": peak["MTP"] / peak["plain"]}
         )
 
 
@@ -152,7 +158,12 @@ def batching(setup: Setup) -> Iterator[Row]:
             prompts = (stories * 4)[:count]
             groups = {"one": [begin(plain, prompts[0])], "plain": [begin(plain, prompt) for prompt in prompts]}
             one, together, auto = round_by_round(groups | {"MTP": [begin(mtp, prompt) for prompt in prompts]}).values()
-            figures = {"plain": together, "× one plain": together / one, "MTP": auto, "× plain": auto / together}
+            figures = {
+                "plain": together,
+                "plain over one sequence": together / one,
+                "MTP": auto,
+                "MTP over plain": auto / together,
+            }
             yield Row(f"{count} sequences", figures)
 
 
@@ -166,4 +177,4 @@ def chat(setup: Setup) -> Iterator[Row]:
             first = next(stream)
             waits.append(perf_counter() - started)
             messages.append({"role": "assistant", "content": first.text + "".join(chunk.text for chunk in stream)})
-    yield Row("ten turns", {"second turn": waits[1], "tenth turn": waits[9], "×": waits[9] / waits[1]})
+    yield Row("ten turns", {"second turn": waits[1], "tenth turn": waits[9], "tenth over second": waits[9] / waits[1]})

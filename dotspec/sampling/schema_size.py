@@ -77,8 +77,8 @@ class _Sizer:
             elif value is not None:
                 children[_OTHERS if key == "additionalProperties" else _ITEMS] = value
         parts = {}
-        for key, child in children.items():
-            parts[key] = yield self.outline(child)
+        for place, child in children.items():
+            parts[place] = yield self.outline(child)
         own = 1
         for pattern in (schema.get("pattern"), *patterns):
             if isinstance(pattern, str):

@@ -49,8 +49,8 @@ def prepared(document: Any, budget: Budget, part: Any = None) -> dict[str, Any]:
     schema = (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": reader.definitions}
     measure_schema(schema, budget)
     options = document.get("x-guidance") if isinstance(document, Mapping) else None
-    schema["x-guidance"] = _OPTIONS | (dict(options) if isinstance(options, Mapping) else {})
-    for option in schema["x-guidance"].values():
+    schema["x-guidance"] = options = _OPTIONS | (dict(options) if isinstance(options, Mapping) else {})
+    for option in options.values():
         if isinstance(option, str):  # separators and whitespace are regexes
             measure_regex(option, budget)
     return schema

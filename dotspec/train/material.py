@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dotspec.errors import RequestError
 from dotspec.inputs import read_prompts, read_text
@@ -17,15 +17,22 @@ _PASSAGE = re.compile(r".{1,1500}\Z|.{500,1500}\n\n|.{500,1500}\n|.{500,1500} |.
 
 
 def own_tasks(prompts: Material, text: Material) -> list[Task]:
-    if prompts and isinstance(prompts, str | os.PathLike):
-        prompts = list(read_prompts(os.fspath(prompts)).values())
-    if text and isinstance(text, str | os.PathLike):
-        name, text = os.fspath(text), [read_text(os.fspath(text))]
-        if not text[0].strip():
-            raise RequestError(f"{name} is empty, so there is no text to learn. Give another file, or leave it out.")
-    for name, given in ("prompts", prompts), ("text", text):
-        is_list = isinstance(given, list | tuple) and given
-        if given is not None and not (is_list and all(isinstance(each, str) and each.strip() for each in given)):
-            raise RequestError(f"{name} must be a file's name, or a list of texts with none of them empty.")
-    passages = (passage for whole in text or () for passage in _PASSAGE.findall(whole))
-    return [Task("ask", prompt) for prompt in prompts or ()] + [Task("read", each) for each in passages if each.strip()]
+    questions = _texts("prompts", prompts, lambda path: list(read_prompts(path).values()))
+    passages = (passage for whole in _texts("text", text, _read_whole) for passage in _PASSAGE.findall(whole))
+    return [Task("ask", each) for each in questions] + [Task("read", each) for each in passages if each.strip()]
+
+
+def _texts(name: str, given: Material, read: Callable[[str], list[str]]) -> list[str]:
+    if given is None:
+        return []
+    if given and isinstance(given, str | os.PathLike):
+        return read(os.fspath(given))
+    if given and isinstance(given, list | tuple) and all(isinstance(each, str) and each.strip() for each in given):
+        return list(given)
+    raise RequestError(f"{name} must be a file's name, or a list of texts with none of them empty.")
+
+
+def _read_whole(path: str) -> list[str]:
+    if not (text := read_text(path)).strip():
+        raise RequestError(f"{path} is empty, so there is no text to learn. Give another file, or leave it out.")
+    return [text]

@@ -102,7 +102,8 @@ class _Run:
         self.started = self.told = monotonic()
         self.end = self.started + seconds
         fresh = Card.describe(engine.model)
-        self.card, self.weights = earlier or (fresh, None)
+        self.card = earlier[0] if earlier else fresh
+        self.weights = earlier[1] if earlier else None
         if out.exists() and out.samefile(engine.model.weights.file.path):
             raise RequestError(f"{out} is the model itself. Name another file for its head.")
         if self.card.model_weights != fresh.model_weights:
