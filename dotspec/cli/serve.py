@@ -1,5 +1,6 @@
 """`dotspec serve`: the server package behind flags."""
 
+import gc
 import os
 import signal
 import threading
@@ -68,10 +69,13 @@ def _closing_in_time(engine: Any) -> Iterator[None]:
             deadline.start()
 
     handlers = {number: signal.signal(number, start) for number in (signal.SIGINT, signal.SIGTERM)}
+    gc.freeze()  # or each full collection, and the exit, walks all that numba imported while every client waits
     try:
         yield
         engine.close()
     finally:
         deadline.cancel()
+        if deadline.ident is None:  # the process may go on
+            gc.unfreeze()
         for number, handler in handlers.items():
             signal.signal(number, handler)
