@@ -59,7 +59,9 @@ def test_it_equals_its_twin_and_the_dequantized_product(quant):
     for rows, outputs, blocks in (1, 1, 1), (3, 33, 3), (9, 71, 13), (67, 7, 8):
         matrix = matrix_of(quant, outputs, blocks * block_size(quant))
         x = exactly_int8(rows, matrix.columns)
-        assert_close(times(compiled(2), x, matrix), x.astype(float) @ matrix.tensor.floats().T, tolerance)
+        weights = matrix.tensor.floats()
+        weights = weights if quant in NATIVE else gguf.dequantize(gguf.quantize(weights, Type.Q8_0), Type.Q8_0)
+        assert_close(times(compiled(2), x, matrix), x.astype(float) @ weights.T, 1e-5)
         x = normal(rows, matrix.columns)
         assert_close(times(compiled(2), x, matrix), times(TWINS, x, matrix), 10 * tolerance)
 
