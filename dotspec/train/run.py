@@ -205,8 +205,9 @@ class _Run:
         end -= save(unless_worse=afresh and self.weights is not None)  # the held-out chats may be new
         begun = saved = monotonic()
         try:
-            while (now := monotonic()) < end:
-                card.tokens_trained += fitter.step(gentleness * min(1, 1.3 * (end - now) / (end - begun) + 0.02))
+            while (now := monotonic()) < end or not fitter.steps:  # setting up may have taken all of a short turn
+                left = max(end - now, 0) / max(end - begun, 1e-3)
+                card.tokens_trained += fitter.step(gentleness * min(1, 1.3 * left + 0.02))
                 card.training_seconds += monotonic() - now
                 self.tell("training")
                 if now - saved > SAVE_SECONDS:

@@ -120,7 +120,6 @@ def test_a_head_goes_with_a_draft_model_but_not_with_another_head(zoo, head):
         zoo.load("llama", head=head, draft=head)
 
 
-@pytest.mark.skipif(not SHIPPED.exists(), reason="no head is shipped yet")
 def test_inspect_shows_the_shipped_head_which_is_of_format_1(capsys):
     assert SHIPPED.stat().st_size < 15e6 and main(["inspect", str(SHIPPED), "--json"]) == 0
     card = json.loads(capsys.readouterr().out)["trained_head"]

@@ -119,7 +119,7 @@ def test_a_run_that_is_killed_leaves_a_head_and_goes_on_from_there(zoo, tmp_path
     assert main(["train-head", model, str(out), "--minutes", "0.1", "--threads", "1"]) == 0
     after, shown = read_head(out)[0], capsys.readouterr().out
     assert chats < set(tmp_path.rglob("*.chat")) and after.tokens_written > before.tokens_written > 0
-    assert after.training_seconds > before.training_seconds and sum(after.acceptance) > sum(before.acceptance) - 0.1
+    assert after.tokens_trained > before.tokens_trained and sum(after.acceptance) > sum(before.acceptance) - 0.1
     assert "by position" in shown and ("does not pay" in shown) != ("times as fast" in shown)
     assert main(["inspect", model, "--head", str(out), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["head"]["trained_head"]["acceptance"] == after.acceptance
