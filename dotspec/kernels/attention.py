@@ -4,8 +4,10 @@ A page holds PAGE consecutive positions of every layer. For each KV head it has 
 positions, and then the values, whose lanes are channels. Both products are then free of sums across lanes. Latent
 attention stores no values: they are its keys' first channels, which a task turns around as it reads them.
 
-A query walks the pages in order and keeps a running softmax. Pages start at fixed absolute positions, and one that
-a query cannot see changes nothing, so a row gets the same bits in a prompt, in a verify pass and alone.
+Runs of pages are dealt out to STRANDS *strands*. A query walks each strand in order with a running softmax, and the
+strands are then merged in order. One task may do all that, or several may take a few strands each. Pages start at
+fixed absolute positions, and one that a query cannot see changes nothing. So a row gets the same bits in a prompt, in
+a verify pass and alone, with any number of threads.
 """
 
 from __future__ import annotations
@@ -17,7 +19,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dotspec.kernels.compiler import Rows, kernel, row
+from dotspec.kernels import softmax
+from dotspec.kernels.compiler import Rows, kernel, row, share
 from dotspec.kernels.simd import (
     LANES,
     Builder,
@@ -28,20 +31,14 @@ from dotspec.kernels.simd import (
     address_of,
     as_halves,
     as_words,
-    exp,
-    first_lane,
     fma,
     i16,
     i64,
     jit,
-    keep_lanes,
-    lane_max,
-    lane_sum,
     leaf,
     load,
     load_halves,
     load_some,
-    maximum,
     pick,
     prefetch,
     read,
@@ -49,16 +46,15 @@ from dotspec.kernels.simd import (
     splat,
     store,
     store_halves,
-    store_some,
     write,
 )
+from dotspec.kernels.softmax import PAGE
 from dotspec.kernels.spans import Span, Spans, span_at
 from dotspec.kernels.tape import Tape
 
-PAGE = 64
 WIDEST_HEAD = 1024  # a task keeps its queries and their sums on the stack
 QUERIES = 32  # that share one reading of the cache
-UNSEEN = -1e30  # the score of a masked position
+STRANDS, RUN = 32, 4  # page p belongs to strand p // RUN % STRANDS
 
 
 class Slot(NamedTuple):
@@ -131,6 +127,7 @@ def remember(tape: Tape, k: np.ndarray, v: np.ndarray, slot: Slot) -> None:
 def _attend_twin(
     out: np.ndarray,
     q: np.ndarray,
+    strands: np.ndarray,
     spans: Spans,
     offset: int,
     window: int,
@@ -184,31 +181,13 @@ def _transpose_tile(b: Builder, target: Value, target_stride: Value, source: Val
         write(b, b.gep(target, [b.mul(target_stride, i64(i))]), turned)
 
 
-@jit
-def _softmax_step(scores: Floats, start: int, stop: int, running: Floats, sums: Floats, width: int) -> None:
-    """Turn one page's scores into weights. `running` is the largest score so far, then the weights' total."""
-    largest = splat(running[0])
-    for at in range(0, PAGE, LANES):
-        store(scores + at, keep_lanes(load(scores + at), start - at, stop - at, UNSEEN))
-        largest = maximum(largest, load(scores + at))
-    top, total = lane_max(largest), splat(0.0)
-    if top > running[0]:
-        shrink = exp(splat(running[0] - top))
-        running[0], running[1] = top, running[1] * first_lane(shrink)
-        for at in range(0, width, LANES):
-            store(sums + at, load(sums + at) * shrink)
-    for at in range(0, PAGE, LANES):
-        store(scores + at, exp(load(scores + at) - top))
-        total += load(scores + at)
-    running[1] += lane_sum(total)
-
-
 @kernel(_attend_twin)
 def _attend(
     task: int,
     tasks: int,
     out: Rows,
     q: Rows,
+    strands: Floats,
     spans: Words,
     offset: int,
     window: int,
@@ -217,8 +196,13 @@ def _attend(
     scale: float,
     parts: int,
     per_part: int,
+    splits: int,
 ) -> None:
-    """A task takes `per_part` of the queries that one sequence puts to one KV head, counted row by row."""
+    """A task takes `per_part` of the queries that one sequence puts to one KV head, counted row by row.
+
+    With several `splits` it takes only some strands, and leaves them in `strands` for `_gather`.
+    """
+    split, task = task // (tasks // splits), task % (tasks // splits)
     span, head, group = span_at(spans, task // parts // heads), task // parts % heads, q.heads // heads
     first = task % parts * per_part
     count = min(per_part, span.rows * group - first)
@@ -226,43 +210,76 @@ def _attend(
         return
     key_width, value_width = padded(q.width), padded(out.width)
     offset += head * PAGE * (key_width + padded(stored))
-    queries, sums = scratch(count * key_width), scratch(count * value_width)
-    scores, running = scratch(count * PAGE), scratch(2 * count)
+    queries, scores, places = (
+        scratch(count * key_width),
+        scratch(count * PAGE),
+        as_words(address_of(scratch(2 * count))),
+    )
+    sums, running = scratch(count * value_width), scratch(2 * count)  # of a strand
+    all_sums, all_running = scratch(count * value_width), scratch(2 * count)
     turned = as_halves(address_of(scratch(4 * value_width)))  # the values of 8 positions
     for i in range(count):
-        query = row(q, (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group)
+        places[i] = (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group
         for at in range(0, key_width, LANES):
-            store(queries + (i * key_width + at), load_some(query + at, q.width - at) * scale)
-        for at in range(0, value_width, LANES):
-            store(sums + (i * value_width + at), splat(0.0))
-        running[2 * i], running[2 * i + 1] = UNSEEN / 2, 0
+            store(queries + (i * key_width + at), load_some(row(q, places[i]) + at, q.width - at) * scale)
+    softmax.clear(all_sums, all_running, count, value_width)
 
     start = max(0, span.position + first // group + 1 - window) if window else 0
     stop = min(span.position + (first + count - 1) // group + 1, span.length)
-    for page in range(start // PAGE, (stop + PAGE - 1) // PAGE):
-        keys = _head_in_page(span, page, window, offset)
-        next_keys = _head_in_page(span, min(page + 1, (stop - 1) // PAGE), window, offset)
-        for at in range(0, count * PAGE, LANES):
-            store(scores + at, splat(0.0))
-        _accumulate(scores, queries, key_width, keys, key_width, PAGE, count, PAGE * key_width)
-        for i in range(count):
-            end = span.position + (first + i) // group + 1 - page * PAGE
-            seen = end - window if window else 0, min(end, span.length - page * PAGE)
-            _softmax_step(scores + i * PAGE, seen[0], seen[1], running + 2 * i, sums + i * value_width, value_width)
-        values, depth = keys + PAGE * key_width if stored else turned, min(PAGE, stop - page * PAGE)
-        ahead = (address_of(next_keys) - address_of(values)) // 2
-        if stored:
-            _accumulate(sums, scores, PAGE, values, depth, value_width, count, ahead)
+    first_page, last_page = start // PAGE, (stop - 1) // PAGE
+    for turn in range((STRANDS - split + splits - 1) // splits):
+        strand = split + turn * splits
+        run = first_page // RUN + (strand - first_page // RUN) % STRANDS
+        page = max(first_page, run * RUN)
+        if page > last_page:
+            for i in range(count if splits > 1 else 0):
+                strands[(places[i] * STRANDS + strand) * (value_width + LANES) + value_width + 1] = 0  # its total
             continue
-        for at in range(0, depth, 8):
-            for channel in range(0, value_width, 8):
-                _transpose_tile(turned + channel, value_width, keys + (channel * PAGE + at), PAGE)
-            _accumulate(sums, scores + at, PAGE, turned, 8, value_width, count, ahead + at * value_width)
+        softmax.clear(sums, running, count, value_width)
+        while page <= last_page:
+            keys = _head_in_page(span, page, window, offset)
+            next_keys = _head_in_page(span, min(page + 1, last_page), window, offset)
+            for at in range(0, count * PAGE, LANES):
+                store(scores + at, splat(0.0))
+            _accumulate(scores, queries, key_width, keys, key_width, PAGE, count, PAGE * key_width)
+            for i in range(count):
+                end = span.position + (first + i) // group + 1 - page * PAGE
+                seen = end - window if window else 0, min(end, span.length - page * PAGE)
+                softmax.step(scores + i * PAGE, seen[0], seen[1], running + 2 * i, sums + i * value_width, value_width)
+            values, depth = keys + PAGE * key_width if stored else turned, min(PAGE, stop - page * PAGE)
+            ahead = (address_of(next_keys) - address_of(values)) // 2
+            if stored:
+                _accumulate(sums, scores, PAGE, values, depth, value_width, count, ahead)
+            for at in range(0, 0 if stored else depth, 8):
+                for channel in range(0, value_width, 8):
+                    _transpose_tile(turned + channel, value_width, keys + (channel * PAGE + at), PAGE)
+                _accumulate(sums, scores + at, PAGE, turned, 8, value_width, count, ahead + at * value_width)
+            page += 1 if (page + 1) % RUN else 1 + (STRANDS - 1) * RUN
+        for i in range(count):
+            own = sums + i * value_width
+            if splits == 1:
+                softmax.merge(all_sums + i * value_width, all_running + 2 * i, own, running + 2 * i, value_width)
+                continue
+            kept = strands + (places[i] * STRANDS + strand) * (value_width + LANES)
+            for at in range(0, value_width, LANES):
+                store(kept + at, load(own + at))
+            kept[value_width], kept[value_width + 1] = running[2 * i], running[2 * i + 1]
 
-    for i in range(count):
-        target = row(out, (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group)
-        for at in range(0, out.width, LANES):
-            store_some(target + at, load(sums + (i * value_width + at)) / running[2 * i + 1], out.width - at)
+    for i in range(count if splits == 1 else 0):
+        softmax.write_out(row(out, places[i]), all_sums + i * value_width, all_running + 2 * i, out.width)
+
+
+@kernel(lambda out, strands: None)  # the twin of `_attend` has done it all
+def _gather(task: int, tasks: int, out: Rows, strands: Floats) -> None:
+    """`strands` is (queries, STRANDS, padded width + LANES): the sums, then the running maximum and total."""
+    width = padded(out.width)
+    sums, running = scratch(width), scratch(2)
+    for query in share(out.size, task, tasks):
+        softmax.clear(sums, running, 1, width)
+        for strand in range(STRANDS):
+            kept = strands + (query * STRANDS + strand) * (width + LANES)
+            softmax.merge(sums, running, kept, kept + width, width)
+        softmax.write_out(row(out, query), sums, running, out.width)
 
 
 def attend(tape: Tape, q: np.ndarray, slot: Slot, scale: float, latent: int = 0) -> np.ndarray:
@@ -274,8 +291,13 @@ def attend(tape: Tape, q: np.ndarray, slot: Slot, scale: float, latent: int = 0)
     assert width == slot.key_width and heads % slot.heads == 0 and latent <= width
     out, sequences = tape.empty(rows, heads, slot.value_width or latent), len(tape.spans.table)
     most = (rows - sequences + 1) * heads // slot.heads  # queries that one sequence may put to one KV head
-    per_part = min(QUERIES, math.ceil(rows * heads / tape.backend.threads), most)
+    per_part, threads = min(QUERIES, most), tape.backend.threads
     parts = math.ceil(most / per_part)
-    arguments = out, q, tape.spans, slot.offset, slot.window, slot.heads, slot.value_width, scale, parts, per_part
-    tape.add(_attend, sequences * slot.heads * parts, *arguments)
+    tasks = sequences * slot.heads * parts
+    splits = 1 if threads == 1 or tasks >= 2 * threads else min(STRANDS, math.ceil(4 * threads / tasks))
+    strands = tape.empty(rows * heads, STRANDS, _padded(out.shape[-1]) + LANES) if splits > 1 else out
+    place = slot.offset, slot.window, slot.heads, slot.value_width
+    tape.add(_attend, tasks * splits, out, q, strands, tape.spans, *place, scale, parts, per_part, splits)
+    if splits > 1:
+        tape.add(_gather, tape.tasks(4 * out.size, rows * heads), out, strands)
     return out

@@ -29,7 +29,22 @@ from numba import types
 from dotspec.errors import DotspecError
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.shelter import sheltered
-from dotspec.kernels.simd import BYTES, FLOATS, WORDS, Builder, Floats, Value, f32, i8, i32, i64, jit, leaf, read
+from dotspec.kernels.simd import (
+    BYTES,
+    DISGUISE,
+    FLOATS,
+    WORDS,
+    Builder,
+    Floats,
+    Value,
+    f32,
+    i8,
+    i32,
+    i64,
+    jit,
+    leaf,
+    read,
+)
 
 
 class Rows(NamedTuple):
@@ -155,11 +170,11 @@ def machine_code(name: str, entry: Callable[[], Callable[..., None]]) -> int:
 def _load(name: str, entry: Callable[[], Callable[..., None]]) -> None:
     with _lock:
         if name not in _loaded:
-            code = _read_cache(name)
+            code = read_cache(name)
             if code is None:
                 on_compile(name)
                 code = _target().emit_object(to_llvm(name, entry()))
-                _write_cache(name, code)
+                write_cache(name, code)
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
@@ -173,7 +188,7 @@ def to_llvm(name: str, entry: Callable[..., None]) -> Any:
         compiled = numba.cfunc(types.void(WORDS, types.int64, types.int64), error_model="numpy", _nrt=False)(entry)
     finally:
         numba.config.LOOP_VECTORIZE = vectorize
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module = llvm.parse_assembly(compiled.inspect_llvm().replace(f"{DISGUISE}llvm.", "llvm."))
     # The cached code runs in processes where numba has not registered its runtime.
     called = [f.name for f in module.functions if f.is_declaration]
     assert not [f for f in called if f.startswith(("Py", "numba", "NRT"))], f"{name} can raise or allocate: {called}"
@@ -225,7 +240,7 @@ def _writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK)
 
 
-def _read_cache(name: str) -> bytes | None:
+def read_cache(name: str) -> bytes | None:
     for folder in _cache_folders():
         with contextlib.suppress(OSError):
             stored = (folder / name).read_bytes()
@@ -234,7 +249,7 @@ def _read_cache(name: str) -> bytes | None:
     return None
 
 
-def _write_cache(name: str, code: bytes) -> None:
+def write_cache(name: str, code: bytes) -> None:
     for folder in filter(_writable, _cache_folders()):
         with contextlib.suppress(OSError):
             partial = folder / f"{name}.{os.getpid()}"

@@ -19,7 +19,8 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from dotspec.kernels.dot import byte_table, join, quad_loader
+from dotspec.kernels import codebooks
+from dotspec.kernels.fields import Group, Half, byte, byte_table, bytes4, bytes16, bytes32, join
 from dotspec.kernels.simd import (
     LANES,
     Bytes,
@@ -33,20 +34,11 @@ from dotspec.kernels.simd import (
     to_floats,
 )
 
-Group = tuple[Vector, Vector, Any]
-Half = tuple[Vector, Vector, Vector, Any]
 NIBBLES, TWO_BITS, ONE_BIT = 0x0F0F0F0F, 0x03030303, 0x01010101  # masks for the four bytes of a quad
 
-bytes4, bytes16, bytes32 = quad_loader(1), quad_loader(4), quad_loader(8)
 # Tables hold their values plus 128.
 iq4_values = byte_table([128 + v for v in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)])
 doubled_fp4_values = byte_table([128 + sign * v for sign in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12)])
-
-
-@jit
-def byte(field: Bytes, i: int) -> Vector:
-    """Byte i of a field that is interleaved four bytes at a time."""
-    return bytes4(field + (i & ~3) * LANES) >> 8 * (i & 3) & 0xFF
 
 
 @jit
@@ -215,5 +207,12 @@ FORMATS = {
         Format(Type.IQ4_NL, iq4_nl, range(2, 18), bits=8, zero=128),
         Format(Type.IQ4_XS, iq4_xs, range(4, 136), bits=8, zero=128),
         Format(Type.MXFP4, mxfp4, range(1, 17), bits=8, zero=128),
+        Format(Type.IQ1_S, codebooks.iq1_s, range(2, 34), bits=5, zero=16),
+        Format(Type.IQ1_M, codebooks.iq1_m, range(48), bits=5, zero=16, halves=True),
+        Format(Type.IQ2_XXS, codebooks.iq2_xxs, range(2, 66), bits=7, zero=64),
+        Format(Type.IQ2_XS, codebooks.iq2_xs, range(66, 74), bits=7, zero=64, halves=True),
+        Format(Type.IQ2_S, codebooks.iq2_s, range(2, 82), bits=7, zero=64, halves=True),
+        Format(Type.IQ3_XXS, codebooks.iq3_xxs, range(2, 98), bits=7, zero=64),
+        Format(Type.IQ3_S, codebooks.iq3_s, range(2, 110), bits=5, zero=16),
     )
 }

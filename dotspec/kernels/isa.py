@@ -3,7 +3,9 @@
 The best one that this CPU has is used. DOTSPEC_ISA forces a lower one, so that tests can cover them all.
 """
 
+import ctypes
 import os
+import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -11,6 +13,8 @@ import numba
 from numba.core.codegen import get_host_cpu_features
 
 from dotspec.errors import DotspecError
+
+RUNS_ON_ARM = llvm.get_process_triple().startswith(("arm64", "aarch64"))
 
 
 class Isa(NamedTuple):
@@ -28,6 +32,7 @@ ALL = (  # best first
     Isa("avx512", _AVX512, 16, 32),
     Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 8),
     Isa("avx2", _AVX2, 8, 8),
+    Isa("i8mm", ("neon", "dotprod", "i8mm"), 4, 8),
     Isa("neon", ("neon", "dotprod"), 4, 8),
     Isa("portable", (), 4, 8),
 )
@@ -36,17 +41,33 @@ ALL = (  # best first
 def available() -> list[Isa]:
     """The instruction sets that this CPU can run, best first.
 
-    numba first compiles each kernel for its own target, and LLVM aborts the process at an instruction which that
+    numba first compiles each kernel for its own target, and LLVM aborts the process at an x86 instruction which that
     lacks. So settings such as NUMBA_CPU_NAME=generic and NUMBA_ENABLE_AVX=0 narrow the choice.
     """
-    settings = vars(numba.config)
-    host = set(get_host_cpu_features().split(","))  # such as "+avx2"; empty where LLVM cannot list them
-    if settings["CPU_FEATURES"] is not None:
-        host &= set(settings["CPU_FEATURES"].split(","))
-    host = {feature[1:] for feature in host if feature.startswith("+")}
-    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")) and not settings["CPU_NAME"]:
-        host |= {"neon", "dotprod"}
+    if RUNS_ON_ARM:
+        host = arm_features()
+    else:
+        listed, chosen = set(get_host_cpu_features().split(",")), vars(numba.config)["CPU_FEATURES"]  # such as "+avx2"
+        listed &= listed if chosen is None else set(chosen.split(","))
+        host = {feature[1:] for feature in listed if feature.startswith("+")}
     return [isa for isa in ALL if host.issuperset(isa.features)]
+
+
+def arm_features() -> set[str]:
+    """LLVM does not list these extensions, so the system is asked."""
+    dotprod = i8mm = False
+    if sys.platform == "linux":
+        getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        dotprod, i8mm = getauxval(16) >> 20 & 1, getauxval(26) >> 13 & 1  # HWCAP_ASIMDDP, HWCAP2_I8MM
+    elif sys.platform == "win32":
+        has = ctypes.CDLL("kernel32").IsProcessorFeaturePresent
+        dotprod, i8mm = has(43), has(66)  # PF_ARM_V82_DP_ and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
+    elif sys.platform == "darwin":
+        value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        arguments = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+        ctypes.CDLL(None).sysctlbyname(b"hw.optional.arm.FEAT_I8MM", *arguments)
+        dotprod, i8mm = True, bool(value.value)
+    return {name for name, present in (("neon", True), ("dotprod", dotprod), ("i8mm", i8mm)) if present}
 
 
 def _choose() -> Isa:
@@ -58,4 +79,4 @@ def _choose() -> Isa:
 
 
 ISA = _choose()
-IS_ZEN = llvm.get_host_cpu_name().startswith("znver")
+HAS_NEON = "neon" in ISA.features

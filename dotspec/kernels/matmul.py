@@ -20,9 +20,10 @@ import numpy as np
 
 from dotspec.kernels.activations import OFFSET, PAIRS, RECORD_SIZE, SCALE, SUMS, make_records
 from dotspec.kernels.compiler import Kernel, Rows, row
-from dotspec.kernels.dot import dot_product, halved_dot_product, join
-from dotspec.kernels.formats import Format, Group, Half
-from dotspec.kernels.isa import IS_ZEN, ISA
+from dotspec.kernels.dot import dot_product, halved_dot_product, two_row_dot_product
+from dotspec.kernels.fields import Group, Half, join
+from dotspec.kernels.formats import Format
+from dotspec.kernels.isa import ISA
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.simd import (
     LANES,
@@ -46,12 +47,19 @@ from dotspec.kernels.simd import (
 )
 from dotspec.kernels.tape import Backend, Tape
 
-# One core reads about 15% faster from several places at once than from one: so many streams, each prefetched so many
-# bytes ahead. Measured on Ice Lake and on Zen 3, which loses a third of its speed with Ice Lake's setting.
-STREAMS, AHEAD = (8, 2048) if ISA.register == 16 and not IS_ZEN else (3, 1024)
-TASK_BYTES = 4 << 20  # of weights; every task has to start its streams cold
+TAPER = 16  # a matrix's first task is at most so many times its last
 JOB_ROWS = 64  # rows that share one reading of the weights; their records must stay in L2
 SUM_VECTORS = 128  # running sums of a task, one for each stream and row; they must stay in L1
+
+Streams = tuple[int, int, int, int]  # how many, the bytes between them, then `ahead` and `tries` of settings.py
+
+
+@jit
+def _prefetch(weights: Bytes, size: int, ahead: int, tries: int) -> None:
+    while tries:
+        weights, tries = weights + ahead, tries - 1
+        for line in range(0, size, 64):
+            prefetch(weights + line)
 
 
 def _unrolled(step: Any, count: int) -> Any:
@@ -85,7 +93,7 @@ def _whole_groups(format: Format) -> tuple[Any, Any, Any]:
 
 def _halved_groups(format: Format) -> tuple[Any, Any, Any]:
     """The same for a format with a factor for each half."""
-    half, dot, has_minimum = jit(format.unpack), halved_dot_product(format.zero), not format.zero
+    half, dot, has_minimum = jit(format.unpack), halved_dot_product(2**format.bits - 1, format.zero), not format.zero
 
     def unpack(block: Bytes, group: int) -> tuple[Half, Half]:
         return half(block, 2 * group), half(block, 2 * group + 1)
@@ -104,34 +112,59 @@ def _halved_groups(format: Format) -> tuple[Any, Any, Any]:
     return jit(unpack), jit(multiply), jit(add)
 
 
+def _row_by_row(multiply: Any, add: Any) -> Any:
+    """Spend one unpacked group on `count` rows."""
+
+    def spend(sums: Floats, weights: Any, record: Bytes, count: int) -> None:
+        product = multiply(weights, record)
+        for _ in range(count - 1):  # a row is added while the next is multiplied, so neither waits
+            following = multiply(weights, record + RECORD_SIZE)
+            store(sums, add(load(sums), product, weights, record))
+            product, record, sums = following, record + RECORD_SIZE, sums + LANES
+        store(sums, add(load(sums), product, weights, record))
+
+    return jit(spend)
+
+
+def _two_rows_at_a_time(multiply: Any, add: Any, multiply_two: Any) -> Any:
+    """The same with Arm's i8mm. The integer sums are exact either way, so the bits are too."""
+
+    def spend(sums: Floats, weights: Group, record: Bytes, count: int) -> None:
+        for _ in range(count // 2):
+            first, second = multiply_two(weights[0], record, record + RECORD_SIZE)
+            store(sums, add(load(sums), first, weights, record))
+            store(sums + LANES, add(load(sums + LANES), second, weights, record + RECORD_SIZE))
+            record, sums = record + 2 * RECORD_SIZE, sums + 2 * LANES
+        if count % 2:
+            store(sums, add(load(sums), multiply(weights, record), weights, record))
+
+    return jit(spend)
+
+
 def _quantized_tiles(format: Format) -> Any:
     unpack, multiply, add = _halved_groups(format) if format.halves else _whole_groups(format)
+    spend = _row_by_row(multiply, add)
+    if ISA.name == "i8mm" and not format.halves:
+        spend = _two_rows_at_a_time(multiply, add, two_row_dot_product(format.zero))
     groups, block_size = format.weights // 32, format.size * LANES
-    lines = math.ceil(block_size / groups / 64)
-    ahead = max(AHEAD, block_size) if format.halves else AHEAD  # those formats jump about in their blocks
+    nearest = block_size if format.halves else 0  # to prefetch: those formats jump about in their blocks
 
     def one_group(group: int, state: Any) -> None:
-        sums, block, tiles, gap, records, count, rows = state
+        sums, block, (tiles, gap, ahead, tries), records, count, rows = state
         records += group * rows * RECORD_SIZE
         for _ in range(max(tiles, 1)):  # never 0: saying so spares the code for that case
-            for line in range(lines):
-                prefetch(block + (ahead + group * (block_size // groups) + 64 * line))
-            weights, record = unpack(block, group), records
-            product = multiply(weights, record)
-            for _ in range(count - 1):  # a row is added while the next is multiplied, so neither waits
-                following = multiply(weights, record + RECORD_SIZE)
-                store(sums, add(load(sums), product, weights, record))
-                product, record, sums = following, record + RECORD_SIZE, sums + LANES
-            store(sums, add(load(sums), product, weights, record))
-            sums += LANES
+            _prefetch(block + group * (block_size // groups), block_size // groups, ahead, tries)
+            spend(sums, unpack(block, group), records, count)
+            sums += count * LANES
             block += gap
 
     all_groups = _unrolled(jit(one_group), groups)  # an unpacker's shifts and offsets become constants
 
-    def run(sums: Floats, w: Bytes, tiles: int, gap: int, records: Bytes, count: int, rows: int, columns: int) -> None:
-        """Add the products of `count` rows with `tiles` tiles, `gap` bytes apart, to sums (tiles, count, LANES)."""
+    def run(sums: Floats, w: Bytes, streams: Streams, records: Bytes, count: int, rows: int, columns: int) -> None:
+        """Add the products of `count` rows with a tile from each stream to sums (tiles, count, LANES)."""
+        tiles, gap, ahead, tries = streams
         for _ in range(columns // (32 * groups)):
-            all_groups(0, (sums, w, tiles, gap, records, count, rows))
+            all_groups(0, (sums, w, (tiles, gap, max(ahead, nearest), tries), records, count, rows))
             w += block_size
             records += groups * rows * RECORD_SIZE
 
@@ -141,12 +174,12 @@ def _quantized_tiles(format: Format) -> Any:
 def _float_tiles(format: Format) -> Any:
     unpack, step = jit(format.unpack), format.size * LANES
 
-    def run(sums: Floats, w: Bytes, tiles: int, gap: int, records: Bytes, count: int, rows: int, columns: int) -> None:
+    def run(sums: Floats, w: Bytes, streams: Streams, records: Bytes, count: int, rows: int, columns: int) -> None:
+        tiles, gap, ahead, tries = streams
         for _ in range(columns // 8):
             for tile in range(tiles):
                 p = w + tile * gap
-                for line in range(0, 8 * step, 64):
-                    prefetch(p + (AHEAD + line))
+                _prefetch(p, 8 * step, ahead, tries)
                 w0, w1, w2, w3 = unpack(p), unpack(p + step), unpack(p + 2 * step), unpack(p + 3 * step)
                 w4, w5, w6, w7 = unpack(p + 4 * step), unpack(p + 5 * step), unpack(p + 6 * step), unpack(p + 7 * step)
                 for i in range(count):
@@ -165,11 +198,10 @@ def _float_tiles(format: Format) -> Any:
     return jit(run)
 
 
-def _matmul_twin(out: np.ndarray, records: np.ndarray, matrix: Matrix, jobs: np.ndarray, *sizes: int) -> None:
+def _matmul_twin(out: np.ndarray, records: np.ndarray, matrix: Matrix, jobs: np.ndarray, add: int, *_: int) -> None:
     values = records["x"] * records["scale"][..., None] if matrix.format.bits else records
     x = values.swapaxes(0, 1).reshape(records.shape[1], -1)[:, : matrix.columns]
     vectors = [out[at] for at in np.ndindex(out.shape[:-1])]
-    add = sizes[-1]
     for index, first, count in jobs[jobs[:, 2] > 0]:
         for start in range(0, out.shape[-1], 1024):  # in slabs, so that no matrix is ever whole in floats
             span = slice(start, min(start + 1024, out.shape[-1]))
@@ -190,28 +222,31 @@ def matmul_kernel(format: Format) -> Kernel:
         records: Bytes,
         matrices: Words,
         jobs: Words,
+        add: int,
+        edges: Words,
         parts: int,
         columns: int,
         tile_size: int,
-        add: int,
+        streams: int,
+        ahead: int,
+        tries: int,
     ) -> None:
-        """A job is (matrix, first row, row count). Its tiles are shared among `parts` tasks."""
+        """A job is (matrix, first row, row count). Its tiles are cut at `edges` into `parts` tasks."""
         job = jobs + 3 * (task // parts)
         first, count = job[1], job[2]
         if count == 0:
             return
         sums = scratch(SUM_VECTORS * LANES)
         # The task's tiles are cut into streams, and each turn of the loop takes the next tile of every stream.
-        total, part = (out.width + LANES - 1) // LANES, task % parts
-        start, stop = total * part // parts, total * (part + 1) // parts
-        streams = min(STREAMS, SUM_VECTORS // count)
+        start, stop = edges[task % parts], edges[task % parts + 1]
+        streams = min(streams, SUM_VECTORS // count)
         length = (stop - start + streams - 1) // streams  # tiles in each stream
         for index in range(start, start + length):
             tiles = (stop - index + length - 1) // length
             for i in range(tiles * count):
                 store(sums + i * LANES, splat(0.0))
             weights, x = as_bytes(matrices[job[0]]) + index * tile_size, records + first * record_size
-            multiply_tiles(sums, weights, tiles, length * tile_size, x, count, out.size, columns)
+            multiply_tiles(sums, weights, (tiles, length * tile_size, ahead, tries), x, count, out.size, columns)
             for tile in range(tiles):
                 at = (index + tile * length) * LANES
                 for i in range(count):
@@ -228,6 +263,14 @@ def make_jobs(runs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
         jobs += [(index, first + at, min(JOB_ROWS, count - at)) for at in range(0, count, JOB_ROWS)]
         first += count
     return jobs
+
+
+def cut_into_tasks(tiles: int, largest: int, threads: int) -> np.ndarray:
+    """The tasks' edges. They shrink toward the end, so that quick and slow threads finish together."""
+    edges = [0]
+    while left := tiles - edges[-1]:
+        edges.append(edges[-1] + min(left, max(1, min(largest, max(largest // TAPER, left // (2 * threads))))))
+    return np.array(edges, np.int64)
 
 
 def matmul(
@@ -254,11 +297,12 @@ def matmul(
         if matrix.packed is None and tape.backend.compiled:
             room = tape.empty(min(matrix.count, len(jobs)), matrix.size, dtype=np.uint8)
             tape.host(_pack_for_jobs, tape.backend, matrix, jobs, room)
-        tiles = math.ceil(out.shape[-1] / LANES)
-        work = tiles * matrix.tile_size * max(1, rows // len(jobs) // 8)
-        parts = min(tiles, threads * math.ceil(work / TASK_BYTES / threads))
-        arguments = out, records[matrix.format.bits > 0], matrix, jobs, parts, matrix.columns, matrix.tile_size, add
-        tape.add(matmul_kernel(matrix.format), len(jobs) * parts, *arguments, joined=i > 0)
+        reading = tape.backend.tuning.reading(job_rows := max(1, rows // len(jobs)))
+        tile_work = matrix.tile_size * max(1, job_rows // 8)
+        edges = cut_into_tasks(math.ceil(out.shape[-1] / LANES), reading.task_bytes // tile_work, threads)
+        sizes = edges, len(edges) - 1, matrix.columns, matrix.tile_size, reading.streams, reading.ahead, reading.tries
+        arguments = out, records[matrix.format.bits > 0], matrix, jobs, add, *sizes
+        tape.add(matmul_kernel(matrix.format), len(jobs) * (len(edges) - 1), *arguments, joined=i > 0)
 
 
 def _pack_for_jobs(backend: Backend, matrix: Matrix, jobs: np.ndarray, room: np.ndarray) -> None:

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -69,10 +70,21 @@ def leaf(result: Any) -> Callable[[Callable[..., Value]], Any]:
 
 # IR helpers for writing leaves.
 
+# numba compiles each leaf for the CPU that it sees, and LLVM aborts the process at an instruction which that lacks. It
+# does not see Arm's extensions. So these intrinsics pass through numba as functions, until compiler.py renames them.
+DISGUISED: tuple[str, ...] = ("llvm.aarch64.",)
+DISGUISE = "disguised."
+
 
 def call(b: Builder, name: str, result: ir.Type, *arguments: Value) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+    if not name.startswith(DISGUISED):
+        return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+    llvm.add_symbol(DISGUISE + name, 1)  # numba links its own copy of a kernel, which never runs
+    function = cgutils.get_or_insert_function(b.module, signature, DISGUISE + name)
+    for promise in ("nounwind", "readnone") if result != ir.VoidType() else ("nounwind",):
+        function.attributes.add(promise)
+    return b.call(function, arguments)
 
 
 def read(b: Builder, pointer: Value, kind: ir.Type) -> Value:
@@ -271,14 +283,18 @@ def sigmoid(x: Vector) -> Vector:
 if HAS_HALVES:
     _HALF = ir.VectorType(ir.HalfType(), LANES)
     load_halves = leaf(F32)(lambda b, pointer: b.fpext(read(b, pointer, _HALF), F32.llvm))
+    from_half_bits = leaf(F32)(lambda b, x: b.fpext(b.bitcast(b.trunc(x, ir.VectorType(i16, LANES)), _HALF), F32.llvm))
     _store_halves = leaf(types.void)(lambda b, pointer, x: write(b, pointer, b.fptrunc(x, _HALF)))
 else:
     _store_shorts = leaf(types.void)(lambda b, pointer, x: write(b, pointer, b.trunc(x, ir.VectorType(i16, LANES))))
 
     @jit
-    def load_halves(pointer: Halves) -> Vector:
-        bits = load_shorts(pointer)
+    def from_half_bits(bits: Vector) -> Vector:
         return from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 2.0**112  # the factor moves the exponent
+
+    @jit
+    def load_halves(pointer: Halves) -> Vector:
+        return from_half_bits(load_shorts(pointer))
 
     @jit
     def _store_halves(pointer: Halves, x: Vector) -> None:

@@ -22,16 +22,17 @@ from typing import Any
 import numpy as np
 
 from dotspec.kernels.compiler import Kernel
+from dotspec.kernels.settings import Tuning
 from dotspec.kernels.shelter import sheltered
 from dotspec.kernels.spans import Span, Spans
 from dotspec.kernels.threads import COLUMNS, JOINED, STAGE, Pool
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32, huge_pages: bool = True) -> np.ndarray:
     """Zeros that start on a cache line.
 
     Large arrays are mapped, so they take no memory until written, and give it all back when dropped: malloc would keep
-    a heap of them for every thread. They ask for huge pages, as streaming is otherwise bound by the TLB.
+    a heap of them for every thread. Without huge pages, streaming is often bound by the TLB.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < 1 << 16:
@@ -44,7 +45,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray
         raise MemoryError(f"Cannot map {size:,} bytes: {error}") from None
     if size >= 1 << 22:
         with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(mapping, dtype).reshape(shape)
 
 
@@ -54,6 +55,7 @@ class Backend:
     def __init__(self, threads: int = 1, compiled: bool = True) -> None:
         self.threads = threads
         self.compiled = compiled  # if not, the twins do the work
+        self.tuning = Tuning()
         self.lock = threading.RLock()
         # By size, the blocks that no recording is using. Tapes own them, so a block goes with the last that has it.
         self.spare: dict[int, list[weakref.ref[np.ndarray]]] = defaultdict(list)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
+import time
 from queue import SimpleQueue
 
 import numpy as np
@@ -17,18 +18,27 @@ from llvmlite import ir
 from numba import types
 
 from dotspec.kernels.compiler import machine_code
-from dotspec.kernels.isa import ISA
-from dotspec.kernels.simd import Builder, Value, Words, address_of, as_words, call, i64, jit, leaf
+from dotspec.kernels.isa import ISA, RUNS_ON_ARM
+from dotspec.kernels.simd import Builder, Value, Words, address_of, as_words, call, i32, i64, jit, leaf, scratch
+
+WINDOWS = sys.platform == "win32"
 
 # Columns of a program. STAGE is the stage's task count on its first call, JOINED on the others, and 0 at the end.
 FUNCTION, ARGUMENTS, TASKS, STAGE, COLUMNS = range(5)
 JOINED = -1
 
 # The words that threads share. The ticket counters only ever grow, so a late thread cannot claim an old ticket.
-CLAIMED, OPENED, FINISHED, FIRST_TICKET, FIRST_CALL, BUSY = range(6)
+# Every task writes the first two, so each has a cache line of its own, apart from what idle threads watch.
+LINE = 16  # words; lines are 128 bytes on Apple's cores, and others fetch them in pairs
+CLAIMED, FINISHED = 0, LINE
+OPENED, FIRST_TICKET, FIRST_CALL, BUSY = range(2 * LINE, 2 * LINE + 4)
+GIVE_WAY, CLOCK, CLOCK_ID, TURN, PATIENCE = range(3 * LINE, 3 * LINE + 5)  # never change; the last two are in ticks
 
 SPINS = 256  # idle turns between offers of the core to another thread; some 10 µs
-PATIENCE = 200 * SPINS  # idle turns before a worker sleeps: long enough to bridge the Python between two passes
+# A thread that loses its core in the middle of a task holds all the others up. So it offers the core between tasks,
+# before the system would take it.
+TURN_SECONDS = 0.0005
+PATIENCE_SECONDS = 0.003  # before an idle worker sleeps: long enough to bridge the Python between two passes
 
 _load = leaf(types.int64)(lambda b, p: b.load_atomic(p, "acquire", 8))
 _store = leaf(types.void)(lambda b, p, value: b.store_atomic(value, p, "release", 8))
@@ -50,6 +60,18 @@ def _invoke(b: Builder, function: Value, arguments: Value, task: Value, tasks: V
 def _pause(b: Builder) -> None:
     if ISA.name.startswith("avx"):
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    elif RUNS_ON_ARM:  # `yield` does nothing on most cores, and this takes about as long as x86's pause
+        call(b, "llvm.aarch64.isb", ir.VoidType(), i32(15))
+
+
+@jit
+def _now(shared: Words, room: Words) -> int:
+    """In the system clock's ticks. It writes to two words of `room`."""
+    if WINDOWS:
+        _invoke(shared[CLOCK], address_of(room), 0, 0)
+        return room[0]
+    _invoke(shared[CLOCK], shared[CLOCK_ID], address_of(room), 0)
+    return room[0] * 10**9 + room[1]
 
 
 @jit
@@ -78,21 +100,41 @@ def _run_ticket(shared: Words, ticket: int) -> None:
         _open_stage(shared, step)
 
 
-def _work(shared: Words, program: int, give_way: int) -> None:
+def _work(shared: Words, program: int, _: int) -> None:
     """The caller passes a program and returns when it is done. Workers pass 0, and return when they are bored."""
+    room, idle = as_words(address_of(scratch(4))), 0
+    offered = worked = now = _now(shared, room)  # when the core was last offered, and when there was last a program
     if program:
         _open_stage(shared, as_words(program))
-    idle = 0
-    while _load(shared + BUSY) or (not program and idle < PATIENCE):
+    while True:
+        if _load(shared + BUSY):
+            worked = now
+        elif program or now - worked > shared[PATIENCE]:
+            return
         ticket = _load(shared + CLAIMED)
         if ticket >= _load(shared + OPENED):
             idle += 1
             _pause()
-            if idle % SPINS == 0:
-                _invoke(give_way, 0, 0, 0)
         elif _claim(shared + CLAIMED, ticket):
             _run_ticket(shared, ticket)
-            idle = 0
+            idle, now = 0, _now(shared, room)
+        if idle == SPINS or now - offered > shared[TURN]:
+            _invoke(shared[GIVE_WAY], 0, 0, 0)
+            idle, now = 0, _now(shared, room)
+            offered = now
+
+
+def _system() -> list[int]:
+    """The words from GIVE_WAY on."""
+    if sys.platform == "win32":
+        library, clock_id, ticks = ctypes.CDLL("kernel32"), 0, ctypes.c_int64()
+        library.QueryPerformanceFrequency(ctypes.byref(ticks))
+        functions = library.SwitchToThread, library.QueryPerformanceCounter
+    else:
+        library, clock_id, ticks = ctypes.CDLL(None), time.CLOCK_MONOTONIC, ctypes.c_int64(10**9)
+        functions = library.sched_yield, library.clock_gettime
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    return [*addresses, clock_id, int(TURN_SECONDS * ticks.value), int(PATIENCE_SECONDS * ticks.value)]
 
 
 class Pool:
@@ -101,10 +143,9 @@ class Pool:
     def __init__(self, threads: int) -> None:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # calls drop the GIL
         self._work = signature(machine_code("pool", lambda: _work))
-        give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._give_way = ctypes.cast(give_way, ctypes.c_void_p).value
-        words = np.zeros(24, np.int64)
-        self._shared = words[-words.ctypes.data % 64 // 8 :]  # one cache line
+        words = np.zeros(5 * LINE, np.int64)
+        self._shared = words[-words.ctypes.data % (8 * LINE) // 8 :]
+        self._shared[GIVE_WAY : PATIENCE + 1] = _system()
         self._address = self._shared.ctypes.data
         # A worker sleeps on its bell. Ringing is one call into C, so Ctrl-C cannot leave a lock held.
         self._bells: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(threads - 1)]
@@ -120,7 +161,7 @@ class Pool:
             for bell in self._bells:
                 if bell.empty():
                     bell.put(True)
-            self._work(self._address, program, self._give_way)
+            self._work(self._address, program, 0)
         finally:  # Ctrl-C may arrive before the program starts
             self._shared[BUSY] = 0
 
@@ -133,9 +174,9 @@ class Pool:
 
     def after_fork(self) -> None:
         """The child has no workers, so its callers do all the work, and nobody will finish a program under way."""
-        self._shared[:], self._bells, self._workers = 0, [], []
+        self._shared[:GIVE_WAY], self._bells, self._workers = 0, [], []
 
     def _serve(self, bell: SimpleQueue[bool]) -> None:
         while bell.get():
             if self._shared[BUSY]:
-                self._work(self._address, 0, self._give_way)
+                self._work(self._address, 0, 0)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dotspec.kernels.attention import attend, remember
+from dotspec.kernels.attention import PAGE, RUN, STRANDS, attend, remember
 from dotspec.kv_cache import Layout, State, advance_all
 from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, normal, run
 
@@ -70,6 +70,26 @@ def test_a_rows_bits_do_not_depend_on_chunks_neighbours_or_dropped_drafts(shape,
         state.commit(0)
         both = layer.feed(backend, [State(layer.layout), state], [slice(0, 3), part])
         assert_same_bits(both, np.concatenate([whole[:3], whole[part]]))
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 16, 16, 0), (2, 1, 24, 0, 0), (2, 2, 8, 8, 700)], ids=str)
+def test_a_long_context_gives_the_same_bits_whether_one_task_reads_it_or_many(shape):
+    length = (STRANDS + 2) * RUN * PAGE + 9  # some strands get a second run
+    layer = Layer(*shape)
+    layer.qkv = [normal(length, *x.shape[1:], seed=seed) for seed, x in enumerate(layer.qkv)]
+    state = State(layer.layout)
+    for part in cuts(length, [254, 3, 1, 3000, STRANDS * RUN * PAGE - 3260, 4, 515]):
+        if part.stop - part.start > 4:
+            layer.feed(compiled(2), [state], [part])
+            continue
+        outs = []
+        for backend in (TWINS, *map(compiled, (1, 3, 16))):
+            outs.append(layer.feed(backend, [state], [part], drafts=[part.stop - part.start]))
+            state.commit(0)
+        rows = [layer.feed(compiled(5), [state], [slice(at, at + 1)]) for at in range(part.start, part.stop)]
+        assert_close(outs[1], outs[0])
+        for out in (*outs[2:], np.concatenate(rows)):
+            assert_same_bits(out, outs[1])
 
 
 def test_values_beyond_float16_are_clamped():
