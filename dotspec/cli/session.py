@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def load(model: str, **arguments: Any) -> Engine:
-    from dotspec.kernels import compiler
+    from dotspec.kernels import compiler, tuner
 
     compiled: list[str] = []
 
@@ -27,6 +27,7 @@ def load(model: str, **arguments: Any) -> Engine:
         terminal.note(f"  compiling {kernel}")
 
     compiler.on_compile = announce
+    tuner.on_tune = lambda: terminal.note("Timing ways to read memory on this machine. The best is kept.")
     with terminal.progress(f"Loading {os.path.basename(model)}") as progress:
         return dotspec.load(model, progress=progress, **arguments)
 

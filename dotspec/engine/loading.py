@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
 from dotspec.kernels.tape import Backend
+from dotspec.kernels.tuner import tune
 from dotspec.models import ASSISTANTS, FAMILIES, Model, trained_head
 from dotspec.nn.weights import MissingTensor, Weights
 
@@ -41,8 +43,21 @@ class Plan:
                 progress(done, total)
 
         advance(0)
-        load_matrices(self.model.backend, resident(self.matrices, free_memory()), advance)
+        tune(self.model.backend, self.matrices, free_memory())
+        in_memory = resident(self.matrices, memory := free_memory())
+        if len(in_memory) < len(self.matrices):
+            _say_what_does_not_fit(self.matrices, in_memory, memory)
+        load_matrices(self.model.backend, in_memory, advance)
         advance(total)
+
+
+def _say_what_does_not_fit(matrices: list[Matrix], in_memory: list[Matrix], memory: int) -> None:
+    whole, kept = (sum(matrix.count * matrix.size for matrix in some) >> 20 for some in (matrices, in_memory))
+    logging.getLogger("dotspec").warning(
+        f"The weights take {whole:,} MB, and {memory >> 20:,} MB of memory are free, some of which running needs. "
+        f"So {whole - kept:,} MB stay in the file and are read at each use, which slows decoding. "
+        "Free some memory or take a smaller quantization. DOTSPEC_MEMORY_MB overrides the estimate."
+    )
 
 
 def is_head_file(file: GGUFFile) -> bool:

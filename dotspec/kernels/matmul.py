@@ -25,6 +25,7 @@ from dotspec.kernels.fields import Group, Half, join
 from dotspec.kernels.formats import Format
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.matrix import Matrix
+from dotspec.kernels.settings import Reading
 from dotspec.kernels.simd import (
     LANES,
     Bytes,
@@ -282,22 +283,24 @@ def matmul(
     add: bool = False,
     jobs: np.ndarray | None = None,
     order: np.ndarray | None = None,
+    reading: Reading | None = None,
 ) -> None:
     """Write x times each matrix to its `out`, or add it. An `out` that is too narrow takes the first rows.
 
     For a stack of matrices, `jobs` says which one serves which rows, and `order` which row of x each of them is.
-    Both are read when the tape runs.
+    Both are read when the tape runs. `reading` replaces the backend's own choice.
     """
     order = np.arange(math.prod(x.shape[:-1])) if order is None else order
     rows, threads = len(order), tape.backend.threads
     jobs = np.array(make_jobs([(0, rows)])) if jobs is None else jobs
+    job_rows = max(1, rows // len(jobs))
+    reading = reading or tape.backend.tuning.reading(job_rows)
     records = {kind: make_records(tape, x, order, kind) for kind in {matrix.format.bits > 0 for matrix in matrices}}
     for i, (matrix, out) in enumerate(zip(matrices, outs, strict=True)):
         assert x.shape[-1] == matrix.columns and out.shape[-1] <= matrix.rows and math.prod(out.shape[:-1]) == rows
         if matrix.packed is None and tape.backend.compiled:
             room = tape.empty(min(matrix.count, len(jobs)), matrix.size, dtype=np.uint8)
             tape.host(_pack_for_jobs, tape.backend, matrix, jobs, room)
-        reading = tape.backend.tuning.reading(job_rows := max(1, rows // len(jobs)))
         tile_work = matrix.tile_size * max(1, job_rows // 8)
         edges = cut_into_tasks(math.ceil(out.shape[-1] / LANES), reading.task_bytes // tile_work, threads)
         sizes = edges, len(edges) - 1, matrix.columns, matrix.tile_size, reading.streams, reading.ahead, reading.tries

@@ -20,7 +20,7 @@ from dotspec.kernels.simd import LANES, Bytes, load_int, load_short, prefetch, s
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 
 SLAB = 16 << 20  # bytes of the file that are mapped in at a time while packing
-RESERVE = 1 << 30  # memory that weights leave free for caches and the interpreter
+LEAST_RESERVE, RESERVE = 160 << 20, 1 << 30  # memory that weights leave free for caches and the interpreter
 
 
 class Matrix:
@@ -122,14 +122,18 @@ def interleave(
 
 
 def resident(matrices: Sequence[Matrix], memory: int) -> list[Matrix]:
-    """The matrices to keep packed. If some must stay in the file, half the memory is left to cache it."""
-    if sum(matrix.count * matrix.size for matrix in matrices) + min(RESERVE, memory // 4) <= memory:
-        return list(matrices)
-    chosen, room = [], memory // 2
-    for matrix in sorted(matrices, key=lambda matrix: matrix.count):  # experts last: a token uses few of them
-        if matrix.count * matrix.size <= room:
+    """The matrices to keep packed, in so many bytes of memory.
+
+    Every token reads all the dense ones, so as many are kept as fit. A token uses few experts, and the system's cache
+    of the file finds the popular ones. So if they cannot all be in memory, it is left half of it.
+    """
+    chosen, used = [], 0
+    room = memory - min(max(memory // 8, LEAST_RESERVE), RESERVE, memory // 2)
+    room_with_experts = room if sum(matrix.count * matrix.size for matrix in matrices) <= memory else memory // 2
+    for matrix in sorted(matrices, key=lambda matrix: matrix.count):
+        if used + matrix.count * matrix.size <= (room if matrix.count == 1 else room_with_experts):
             chosen.append(matrix)
-            room -= matrix.count * matrix.size
+            used += matrix.count * matrix.size
     return chosen
 
 

@@ -8,14 +8,15 @@ class Reading(NamedTuple):
 
     streams: int = 2  # places that one task reads from in turn; some cores need several to reach their bandwidth
     ahead: int = 4096  # bytes by which each is prefetched
-    tries: int = 1  # to prefetch a line, each `ahead` bytes nearer. Some cores drop a request when they are busy.
-    task_bytes: int = 2 << 20  # at most; every task has to start its streams cold
+    tries: int = 2  # to prefetch a line, each `ahead` bytes nearer. Some cores drop a request when they are busy.
+    task_bytes: int = 1 << 20  # at most; every task has to start its streams cold
 
 
 class Tuning(NamedTuple):
     one_row: Reading = Reading()  # bound by memory alone
     more_rows: Reading = Reading()  # where reading has to overlap with arithmetic
     huge_pages: bool = True
+    timed: bool = False  # on this machine; if not, these are the defaults
 
     def reading(self, rows: int) -> Reading:
         return self.one_row if rows == 1 else self.more_rows

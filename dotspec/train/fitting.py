@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import random
+import timeit
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,7 +35,7 @@ class Fitter:
         """Starts from `weights` and their `favourites`, or else afresh."""
         torch.set_num_threads(model.backend.threads)
         self.embedding, self.output, self.corpus = model.embedding, model.output.matrix.tensor, corpus
-        self.chats = self._shuffled_chats()
+        self.chats, self.in_bfloat16 = self._shuffled_chats(), _bfloat16_pays()
         start = {name: torch.tensor(array) for name, array in (weights or {}).items()}
         sample = self._batch(FIRST_ROWS)
         self.weights = start or initial_weights(sample)
@@ -63,6 +65,18 @@ class Fitter:
     def step(self, pace: float) -> int:
         """One step, at this share of the full learning rate. Returns how many tokens it read."""
         batch = self._batch(ROWS)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.in_bfloat16):
+            loss = self._loss(batch, *self._drafts(batch))
+        loss.backward()
+        self.steps += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["full"] * min(pace, self.steps / WARM_UP)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return len(batch.tokens)
+
+    def _drafts(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The head's y, and the row whose state each should be."""
         network, starts = Network(self.weights, batch), batch.starts
         y = network.first_draft(starts)
         guessed, rows = [y], [starts]
@@ -72,13 +86,7 @@ class Fitter:
             y = network.next_draft(y.detach()[deeper], starts, depth)
             guessed.append(y)
             rows.append(starts + depth)
-        self._loss(batch, torch.cat(guessed), torch.cat(rows)).backward()
-        self.steps += 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["full"] * min(pace, self.steps / WARM_UP)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return len(batch.tokens)
+        return torch.cat(guessed), torch.cat(rows)
 
     def _loss(self, batch: Batch, y: Tensor, rows: Tensor) -> Tensor:
         """The softmax is over the batch's likely tokens and a sample of the others, each standing for many like it."""
@@ -87,9 +95,9 @@ class Fitter:
         likely = torch.zeros(len(self.rival_chance), dtype=torch.bool).index_fill(0, ids.flatten(), True)
         scored = (likely | (torch.rand(len(likely)) < self.rival_chance)).nonzero()[:, 0]
         weight = torch.where(likely[scored], 0, -self.rival_chance[scored].log())
-        logits = linear(y, rows_of(self.output, scored), weight)
+        logits = linear(y, rows_of(self.output, scored)).float() + weight
         entropy = logits.logsumexp(1) - (logits.gather(1, torch.searchsorted(scored, ids)) * shares).sum(1)
-        return entropy.mean() + STATE_WEIGHT * linear(y - wanted, self.metric).square().mean()
+        return entropy.mean() + STATE_WEIGHT * linear(y - wanted, self.metric).float().square().mean()
 
     @torch.no_grad()
     def acceptance(self, held_out: Corpus) -> list[float]:
@@ -130,6 +138,13 @@ class Fitter:
         while True:
             for index in random.sample(range(len(self.corpus)), len(self.corpus)):
                 yield self.corpus[index]
+
+
+def _bfloat16_pays() -> bool:
+    """Some CPUs multiply it several times as fast as float32, and others many times slower."""
+    x = torch.ones(256, 512)
+    short, full = (min(timeit.repeat(partial(linear, y, y), number=1, repeat=8)) for y in (x.bfloat16(), x))
+    return 1.4 * short < full
 
 
 def _shares(logits: Tensor) -> Tensor:

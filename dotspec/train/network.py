@@ -24,7 +24,7 @@ RIDGE, DROPOUT = 0.3, 0.1  # both against learning a small corpus by heart
 
 
 def rms(x: Tensor) -> Tensor:
-    return rms_norm(x, x.shape[-1:], eps=EPSILON)
+    return rms_norm(x.float(), x.shape[-1:], eps=EPSILON)
 
 
 def rows_of(table: Table, ids: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class Network:
             *asking, self.keys.split(batch.lengths), self.values.split(batch.lengths), strict=True
         ):
             unseen = torch.arange(len(k)) >= start[:, None, None]
-            read.append((q @ k.T).masked_fill(unseen, -torch.inf).softmax(-1) @ v)
+            read.append((q @ k.T).float().masked_fill(unseen, -torch.inf).softmax(-1) @ v)
         return torch.cat(read).flatten(1)
 
 
