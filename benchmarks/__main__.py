@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from benchmarks import against_peers, against_plain
+from benchmarks import against_peers, against_plain, on_any_cpu
 from benchmarks.harness import Setup, table
 from dotspec.bench import cpu_name
 from dotspec.kernels.isa import ISA
@@ -19,6 +19,7 @@ MEASURES = {
         against_peers.prompt,
         against_peers.long_context,
         against_peers.families,
+        against_peers.low_bits,
         against_peers.launch,
         against_plain.drafters,
         against_plain.useless_head,
@@ -28,6 +29,9 @@ MEASURES = {
         against_plain.sampling,
         against_plain.batching,
         against_plain.chat,
+        on_any_cpu.tuning,
+        on_any_cpu.between_kernels,
+        on_any_cpu.busy_core,
     )
 }
 

@@ -122,6 +122,32 @@ def families(setup: Setup) -> Iterator[Row]:
         yield Row(name, figures | {"computed speed-up": gain})
 
 
+_LOAD = """
+import sys, time, dotspec.engine
+started = time.perf_counter()
+engine = dotspec.load(sys.argv[1], threads=int(sys.argv[2]))
+print(time.perf_counter() - started)
+engine.generate(list(range(1000, 1064)), max_tokens=4, ignore_eos=True)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+def low_bits(setup: Setup) -> Iterator[Row]:
+    """Random weights of one type at Qwen3.5-2B's shape: tokens a second, MB, and seconds (Linux only)"""
+    for quant in setup.chosen("Q3_K", "IQ3_S", "IQ2_XS"):
+        path = shapes.write_low_bits(quant, setup.folder)
+        with (
+            dotspec.load(path, threads=setup.threads, cache_bytes=0) as engine,
+            binding(setup.python, path, setup.threads) as peer,
+        ):
+            runners = {"dotspec": ours(engine, draft_tokens=0), "llama.cpp": peer}
+            timings = race(runners, [(list(range(1000, 1008)), 12)] * setup.repeats)
+        launches = [subprocess.check_output([sys.executable, "-c", _LOAD, path, str(setup.threads)]) for _ in range(2)]
+        seconds, peak = map(float, launches[-1].split())  # the first may compile
+        figures = _with_ratios({runner: median_speed(runs) for runner, runs in timings.items()})
+        yield Row(quant, figures | {"file": path.stat().st_size / 1e6, "peak memory": peak * 1024e-6, "load": seconds})
+
+
 _FIRST_TOKEN = """
 import sys, dotspec
 with dotspec.load(sys.argv[1], threads=int(sys.argv[2])) as engine:

@@ -11,15 +11,18 @@ from dotspec.kernels.simd import LANES, Floats, load, maximum, prefetch, splat, 
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 
 SIZE = 1 << 30  # far past any cache
+# Streams, floats to prefetch ahead, and how many times.
+PATTERNS = (1, 0, 0), (1, 1024, 1), (1, 1024, 3), (2, 1024, 2), (3, 256, 1), (4, 0, 0), (4, 512, 1), (8, 256, 1)
 
 
-def read(task: int, tasks: int, out: Floats, x: Floats, count: int, streams: int, ahead: int) -> None:
+def read(task: int, tasks: int, out: Floats, x: Floats, count: int, streams: int, ahead: int, tries: int) -> None:
     length, largest = count // tasks // streams // 64 * 64, splat(0.0)
     for at in range(0, length, 64):
         for stream in range(streams):
             p = x + ((task * streams + stream) * length + at)
-            for line in range(0, 64 if ahead else 0, 16):
-                prefetch(p + (ahead + line))
+            for attempt in range(1, tries + 1):
+                for line in range(0, 64, 16):
+                    prefetch(p + (attempt * ahead + line))
             for lane in range(0, 64, LANES):
                 largest = maximum(largest, load(p + lane))
     store(out, largest)
@@ -32,9 +35,9 @@ class Bandwidth:
         memory, backend = aligned_zeros((SIZE,), np.uint8), Backend(threads)
         memory[:] = 1
         self.tapes = []
-        for streams, ahead in ((1, 0), (1, 1024), (2, 256), (3, 256), (4, 0), (8, 0), (8, 256)):
+        for pattern in PATTERNS:
             self.tapes.append(Tape(backend))
-            arguments = np.zeros(LANES, np.float32), memory, SIZE // 4, streams, ahead
+            arguments = np.zeros(LANES, np.float32), memory, SIZE // 4, *pattern
             self.tapes[-1].add(Kernel(read, lambda *arguments: None), threads, *arguments)
 
     def __call__(self) -> float:

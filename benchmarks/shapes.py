@@ -55,6 +55,7 @@ GLM = Knobs(
     experts=64, experts_used=4, expert_width=1536, shared_width=1536,
     metadata={"{arch}.expert_weights_scale": 1.8, "{arch}.attention.layer_norm_rms_epsilon": 1e-5},
 )
+DENSE = replace(QWEN, layers=24, experts=0, ffn_width=6144, query_heads=8, value_heads_per_key=1, output=False)  # 2B
 # fmt: on
 _MODELS = {
     "qwen36-35B-A3B": ("qwen35moe", families.qwen35, QWEN),
@@ -86,6 +87,17 @@ def write(name: str, folder: str | Path) -> tuple[Path, Path | None]:
         if tensor_name.endswith("exp_probs_b.bias"):
             bias *= 0.05  # a trained bias evens out the load, where a large random one would favour a few experts
     return model.write(path.with_suffix(".partial")).rename(path), draft
+
+
+def write_low_bits(quant: str, folder: Path) -> Path:
+    """Qwen3.5-2B's shape, with every matrix of the layers in one type."""
+    path = folder / f"qwen35-2B-{quant}.gguf"
+    if not path.exists():
+        model = LargeFile("qwen35", DENSE)
+        families.qwen35(model, DENSE)
+        model.drawn |= {name: m._replace(type=Type[quant]) for name, m in model.drawn.items() if "blk" in name}
+        model.write(path)
+    return path
 
 
 def q4_k_m_type(name: str, knobs: Knobs) -> Type:

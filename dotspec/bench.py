@@ -93,9 +93,11 @@ def run_bench(
     progress(len(turns) + 1, len(turns) + 1)
 
     results = {mode: _describe(runs[mode], runs["plain"]) for mode in modes}
+    tuning = engine.model.backend.tuning
     return {
         "model": name,
         "machine": {"cpu": cpu_name(), "isa": ISA.name, "threads": engine.model.backend.threads},
+        "tuning": tuning._asdict() | {"one_row": tuning.one_row._asdict(), "more_rows": tuning.more_rows._asdict()},
         "options": options | {"max_tokens": max_tokens, "repeats": repeats},
         "note": "The prompts are fable's own questions, since it answers nothing else." if is_fable else None,
         "modes": results,

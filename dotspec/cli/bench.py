@@ -13,6 +13,7 @@ def bench(
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Your own: one on each line, or JSON.")] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="The length of each reply.")] = 96,
     repeats: Annotated[int, typer.Option(min=1, help="Time everything so many times, and take medians.")] = 1,
+    retune: Annotated[bool, typer.Option("--retune", help="Time the ways to read memory again, first.")] = False,
     as_json: flags.Json = False,
     draft: flags.Draft = None,
     head: flags.Head = None,
@@ -23,10 +24,13 @@ def bench(
 ) -> None:
     """Measure what speculation gains on this machine."""
     from dotspec.bench import run_bench
+    from dotspec.kernels import tuner
 
     options = flags.Generation(draft_tokens=draft_tokens, draft_vocab=draft_vocab, temperature=temperature).options()
     named = None if prompts is None else inputs.read_prompts(prompts)
     loading: dict[str, Any] = {"draft": draft, "head": head, "threads": threads, "cache_bytes": 0}
+    if retune:
+        tuner.forget()
     with session.load(model, **loading) as engine, terminal.progress("Timing") as bar:
         result = run_bench(engine, named, max_tokens=max_tokens, repeats=repeats, progress=bar, **options)
     if as_json:
@@ -78,6 +82,12 @@ def _show(result: dict[str, Any]) -> None:
     costs = result["row_costs"]
     rows = [["ms", *(f"{1000 * c['seconds']:.1f}" for c in costs)], ["ratio", *(f"{c['relative']:.2f}" for c in costs)]]
     _section("The cost of a verify pass", ["rows", *(str(cost["rows"]) for cost in costs)], rows)
+
+    tuning = result["tuning"]
+    origin = "timed here; --retune does it again" if tuning["timed"] else "defaults: a small model, or a busy machine"
+    rows = [[name.replace("_", " "), *map(str, tuning[name].values())] for name in ("one_row", "more_rows")]
+    header = ["pass", "streams", "bytes ahead", "prefetches", "task bytes", "huge pages"]
+    _section(f"Reading memory ({origin})", header, [[*row, "yes" if tuning["huge_pages"] else "no"] for row in rows])
 
     differing = ", ".join(name for name, mode in modes.items() if not mode["matched"])
     verdict = f"Tokens DIFFERED from plain decoding in: {differing}" if differing else "Tokens matched in every mode"

@@ -249,6 +249,13 @@ def read_cache(name: str) -> bytes | None:
     return None
 
 
+def remove_cached(pattern: str) -> None:
+    for folder in _cache_folders():
+        for path in folder.glob(pattern):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
 def write_cache(name: str, code: bytes) -> None:
     for folder in filter(_writable, _cache_folders()):
         with contextlib.suppress(OSError):

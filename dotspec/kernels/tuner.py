@@ -40,7 +40,7 @@ KEPT_SECONDS = 7 * 86400  # a neighbour that took memory bandwidth and no core g
 on_tune: Callable[[], None] = lambda: None  # noqa: E731
 
 
-def tune(backend: Backend, matrices: Sequence[Matrix], memory: int, again: bool = False) -> None:
+def tune(backend: Backend, matrices: Sequence[Matrix], memory: int) -> None:
     """Set the backend's tuning for a model, timing it unless a choice is kept. `memory` is the bytes free to use."""
     sizes: Counter[Format] = Counter()
     for matrix in matrices:
@@ -51,16 +51,22 @@ def tune(backend: Backend, matrices: Sequence[Matrix], memory: int, again: bool 
     format, size = sizes.most_common(1)[0][0], 1 << size.bit_length() - 1
     name = f"tuning_{format.type.name}_{size >> 20}_{backend.threads}"
     made, backend.tuning = _kept(name)
-    if not again and 0 <= time.time() - made < KEPT_SECONDS:
+    if 0 <= time.time() - made < KEPT_SECONDS:
         return
     trial = Trial(backend, format, size)
-    if not again and trial.is_busy():  # timing would mislead; a later launch tries again
+    if trial.is_busy():  # timing would mislead; a later launch tries again
         return
     on_tune()
     share = _share_of_cores(backend.threads)
-    backend.tuning = trial.best()
+    best = trial.best()
     if share() >= IDLE:
-        compiler.write_cache(name, json.dumps([time.time(), *backend.tuning]).encode())
+        backend.tuning = best
+        compiler.write_cache(name, json.dumps([time.time(), *best]).encode())
+
+
+def forget() -> None:
+    """Have the next load time the settings again."""
+    compiler.remove_cached("tuning_*")
 
 
 def _kept(name: str) -> tuple[float, Tuning]:
@@ -135,7 +141,7 @@ def _race(candidates: Sequence[T], seconds: Callable[[T], float]) -> T:
     while len(left) > 1:
         end = time.perf_counter() + HEAT_SECONDS
         for turn in itertools.count():
-            if turn >= 2 and time.perf_counter() > end:
+            if turn >= 3 and time.perf_counter() > end:
                 break
             times = {candidate: seconds(candidate) for candidate in order.sample(left, len(left))}
             for candidate, value in times.items():

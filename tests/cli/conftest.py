@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from dotspec.cli import main
-from dotspec.kernels import compiler
+from dotspec.kernels import compiler, tuner
 
 
 class Result(NamedTuple):
@@ -18,6 +18,7 @@ class Result(NamedTuple):
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "on_compile", compiler.on_compile)  # put back afterwards
+    monkeypatch.setattr(tuner, "on_tune", tuner.on_tune)
     for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "DOTSPEC_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 

@@ -17,15 +17,7 @@ from dotspec.kernels import isa
 def main(name, prefix, *models):
     (isa.ISA,) = (each for each in isa.ALL if each.name == name)
     simd = importlib.import_module("dotspec.kernels.simd")
-    call = simd.call
-
-    def disguised(builder, function, *rest):
-        if function.startswith(("llvm.x86.", "llvm.aarch64.")):
-            function = f"hidden.{function}"
-            llvm.add_symbol(function, 1)
-        return call(builder, function, *rest)
-
-    simd.call = disguised
+    simd.DISGUISED += ("llvm.x86.",)
 
     import dotspec
     from dotspec.kernels import compiler, tape
@@ -39,11 +31,11 @@ def main(name, prefix, *models):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.ISA.features)
-    triple = f"{'aarch64' if name == 'neon' else 'x86_64'}-unknown-linux-gnu"
+    triple = f"{'aarch64' if 'neon' in isa.ISA.features else 'x86_64'}-unknown-linux-gnu"
     machine = llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3)
     for kernel, entry in entries.items():
         if kernel.startswith(prefix):
-            text = str(compiler.to_llvm(kernel, entry())).replace("hidden.llvm.", "llvm.")
+            text = str(compiler.to_llvm(kernel, entry()))
             module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
             module.triple, module.data_layout = triple, str(machine.target_data)
             module.verify()

@@ -35,9 +35,29 @@ def emulate(name):
             total = b.add(total, simd.pick(b, products, products, range(start, count, 4)))
         return total
 
+    def two_by_two(b, total, rows, columns):
+        """Each of two rows of eight bytes, times each of two columns."""
+        wide = ir.VectorType(simd.i32, 32)
+        left = simd.pick(b, rows, rows, [*range(8)] * 2 + [*range(8, 16)] * 2)
+        products = b.mul(b.sext(left, wide), b.sext(simd.pick(b, columns, columns, [*range(16)] * 2), wide))
+        for start in range(8):
+            total = b.add(total, simd.pick(b, products, products, range(start, 32, 8)))
+        return total
+
+    def permute(b, lower, indices, upper):
+        table, found = simd.concatenate(b, [lower, upper]), lower
+        indices = b.and_(indices, indices.type(table.type.count - 1))
+        for lane in map(simd.i32, range(lower.type.count)):
+            found = b.insert_element(found, b.extract_element(table, b.extract_element(indices, lane)), lane)
+        return found
+
     def emulated(b, function, result, *arguments):
         if "vpdpbusd" in function or "sdot" in function:
             return add_four_products(b, b.sext if "sdot" in function else b.zext, *arguments)
+        if "smmla" in function:
+            return two_by_two(b, *arguments)
+        if "vpermi2var" in function:
+            return permute(b, *arguments)
         if "tbl1" in function:  # the same for indices below 16
             return call(b, "llvm.x86.ssse3.pshuf.b.128", result, *arguments)
         if function in IN_TWO_HALVES:

@@ -1,12 +1,16 @@
+import itertools
+
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
 from dotspec.gguf_loader import Tensor
+from dotspec.kernels import tuner
 from dotspec.kernels.formats import FORMATS
 from dotspec.kernels.matmul import make_jobs, matmul
 from dotspec.kernels.matrix import Matrix, load_matrices
+from dotspec.kernels.settings import Reading
 from tests.fixtures.synthetic_gguf import QUANTS, random_blocks
 from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, normal, run
 
@@ -72,6 +76,8 @@ def test_the_largest_weights_times_the_largest_activations_do_not_overflow(quant
     blocks = np.tile(fills[:, None, None], (1, 2, gguf.GGML_QUANT_SIZES[Type[quant]][1]))
     if quant == "MXFP4":
         blocks[..., 0] = 127
+    elif quant == "IQ1_M":  # its scale is the top nibbles of four shorts
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | np.uint8([0x00, 0x00, 0x80, 0x30])
     else:
         for at in SCALES.get(quant, (0,)):
             blocks[..., at : at + 2] = np.float16([0.5]).view(np.uint8)
@@ -92,6 +98,16 @@ def test_a_rows_bits_depend_on_nothing_but_the_row(quant):
         assert_same_bits(np.concatenate(parts), whole)
     assert_same_bits(times(compiled(2), x, matrix_of(quant, *shape, packed=False)), whole)
     assert_same_bits(times(compiled(2), x, matrix, width=37), whole[:, :37])
+
+
+@pytest.mark.parametrize("quant", ["F16", "Q8_0", "Q6_K"])
+def test_no_way_of_reading_changes_a_bit(quant):
+    matrix = matrix_of(quant, 1000, 512)
+    for rows in (1, 4, 40):
+        x = normal(rows, 512)
+        expected = times(compiled(), x, matrix, reading=Reading(1, 512, 1, 4 << 20))
+        for streams, prefetch, task in itertools.product(tuner.STREAMS, tuner.PREFETCHES, (1, *tuner.TASK_BYTES)):
+            assert_same_bits(times(compiled(2), x, matrix, reading=Reading(streams, *prefetch, task)), expected)
 
 
 @pytest.mark.parametrize("packed", [True, False])

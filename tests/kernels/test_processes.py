@@ -14,8 +14,9 @@ from tests.fixtures.synthetic_gguf import QUANTS
 LOWER = [each.name for each in isa.available() if each != isa.ISA]
 WIDE = "avx512", "avx512vnni"  # slow to emulate
 KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "delta_net", "elementwise")]
-# One format for each path through the dot product: floats, 8 bits, 6 in halves, 5 and 4 with minimums, a table.
-DISTINCT = ("F16", "Q8_0", "Q6_K", "Q5_1", "Q4_K", "IQ4_NL")
+# One format for each path through the dot product: floats, 8 bits, 6 in halves, 5 and 4 with minimums, two tables.
+DISTINCT = ("F16", "Q8_0", "Q6_K", "Q5_1", "Q4_K", "IQ4_NL", "IQ2_XS")
+QUICK_EMULATIONS = ("avxvnni", "Q6_K"), ("neon", "Q6_K"), ("i8mm", "Q8_0")
 
 COMPILE_AND_RUN = """
 import numpy as np
@@ -53,8 +54,14 @@ def test_every_format_and_family_on_a_lower_instruction_set(name):
     output("-m", "pytest", "-xq", *KERNEL_TESTS, *whole, DOTSPEC_ISA=name)
 
 
-@pytest.mark.parametrize("quant", ["Q6_K", *(pytest.param(q, marks=pytest.mark.slow) for q in DISTINCT if q != "Q6_K")])
-@pytest.mark.parametrize("name", ["avxvnni", "neon", *(pytest.param(n, marks=pytest.mark.slow) for n in WIDE)])
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        pytest.param(name, quant, marks=[] if (name, quant) in QUICK_EMULATIONS else [pytest.mark.slow])
+        for name in ("avxvnni", "neon", "i8mm", *WIDE)
+        for quant in DISTINCT
+    ],
+)
 def test_the_dot_products_of_other_cpus_in_emulation(name, quant):
     if "avx2" not in (each.name for each in isa.available()):
         pytest.skip("the emulation is written in AVX2")
@@ -72,7 +79,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused():
 
 @pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("name", "instruction"), [("neon", "sdot"), ("avxvnni", "vpdpbusd"), ("avx512vnni", "vpdpbusd")]
+    ("name", "instruction"), [("neon", "sdot"), ("i8mm", "sdot"), ("avxvnni", "vpdpbusd"), ("avx512vnni", "vpdpbusd")]
 )
 def test_kernels_compile_for_other_cpus(zoo, name, instruction, everything):
     models = [zoo.path("llama", quant=quant) for quant in (QUANTS[:16] if everything else ("Q6_K", "IQ4_NL"))]
@@ -81,7 +88,8 @@ def test_kernels_compile_for_other_cpus(zoo, name, instruction, everything):
     kernels = dict(part.split("\n", 1) for part in listing.split("KERNEL ")[1:])
     quantized = [code for kernel, code in kernels.items() if any(quant in kernel for quant in QUANTS[3:])]
     assert len(quantized) >= 2 and all(instruction in code for code in quantized)
-    assert ("zmm" in listing) == (name in WIDE) and "hidden.llvm" not in listing
+    assert ("zmm" in listing) == (name in WIDE) and "disguised" not in listing
+    assert ("smmla" in listing) == (name == "i8mm")
 
 
 def test_compiling_is_announced_once_and_a_damaged_cache_is_rebuilt(tmp_path):

@@ -43,18 +43,19 @@ def test_on_the_numpy_backend(zoo, name):
     ("name", "quant"),
     [("hybrid", "Q4_K"), ("hybrid-moe", "Q4_K"), ("latent", "F32"), ("window-moe", "Q6_K"), ("hybrid-moe", "IQ2_XS")],
 )
-def test_with_weights_that_stay_in_the_file(zoo, monkeypatch, name, quant, megabytes):
+def test_with_weights_that_stay_in_the_file(zoo, monkeypatch, caplog, name, quant, megabytes):
     resident, tokens = zoo.engine(name, {"quant": quant}), some_tokens(20)
+    assert "stay in the file" not in caplog.text
     monkeypatch.setenv("DOTSPEC_MEMORY_MB", str(megabytes))
     with zoo.load(name, {"quant": quant}, threads=2) as mapped:
         left = [matrix.packed is None for matrix in mapped.model.weights.matrices.values()]
-        assert any(left) and all(left) == (megabytes == 0)
+        assert any(left) and all(left) == (megabytes == 0) and "stay in the file" in caplog.text
         assert_same_bits(mapped.logits(tokens), resident.logits(tokens))
         ours, theirs = (e.generate(tokens, max_tokens=4, draft_tokens=2, logprobs=2) for e in (mapped, resident))
         assert ours.logprobs == theirs.logprobs and ours.stats.drafted_per_round == theirs.stats.drafted_per_round
 
 
-@pytest.mark.parametrize("quant", ["F16", "Q4_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("quant", ["F16", "Q4_0", "Q4_K", "Q6_K", "IQ3_S", "IQ2_XS", "IQ1_S"])
 def test_packed_weights_are_no_larger_than_in_the_file(zoo, quant):
     matrices = zoo.engine("llama", {"quant": quant}).model.weights.matrices.values()
     assert sum(matrix.packed.nbytes for matrix in matrices) < 1.15 * sum(matrix.raw.nbytes for matrix in matrices)
