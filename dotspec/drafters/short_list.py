@@ -24,6 +24,7 @@ PRIOR_TOKENS, MEMORY = 128, 256  # the weight of that prior, and how far back th
 PRICE = 2.0  # a round reads its list about three times, and is somewhat longer than a trunk pass
 SINGLES = 2048  # single tokens kept; the oldest make way
 RUNNERS_UP, MARGIN = 8, 5.0  # how many of the trunk's runners-up join per token, and how near its pick they must be
+CROWD = 4096  # with more tokens that near, the trunk has no opinion worth the search
 
 
 def draft_scores(output: Output, hidden: np.ndarray, lists: Sequence[ShortList | None]) -> list[Scores]:
@@ -37,7 +38,7 @@ def draft_scores(output: Output, hidden: np.ndarray, lists: Sequence[ShortList |
         bands, rows = np.array(listed, np.int64).reshape(-1, 2).T
         by_band, favourites = output.score_bands(hidden[rows], bands), output.score_favourites(hidden[list(short)])
         for (i, own_list), first in zip(short.items(), favourites, strict=True):
-            scores[i] = own_list.complete(output, hidden[i : i + 1], np.append(first, by_band[rows == i]))
+            scores[i] = own_list.complete(output, hidden[i : i + 1], [first, by_band[rows == i].ravel()])
     return [scores[i] for i in range(len(lists))]
 
 
@@ -85,9 +86,13 @@ class ShortList:
                 self.new[min(token // BAND, len(self.prior))] += 1
                 self._learn([token])
         pays = (PRIOR_TOKENS * self.prior + self.new[:-1]) / (PRIOR_TOKENS + self.tokens) > self.price
-        self.listed, self._order = np.append(pays, pays.all()), None
+        if (pays != self.listed[:-1]).any():
+            self.listed, self._order = np.append(pays, pays.all()), None
         for token, scores in zip(tokens, logits if self.is_short else (), strict=False):
-            near = np.flatnonzero(scores[: self.vocab_size] > scores[token] - MARGIN)
+            is_near = scores[: self.vocab_size] > scores[token] - MARGIN
+            if np.count_nonzero(is_near) > CROWD:
+                continue
+            near = np.flatnonzero(is_near)
             near = near[~self._fixed[near] & ~self.listed[np.minimum(near // BAND, len(self.prior))]]
             if len(near) > RUNNERS_UP:
                 near = near[np.argpartition(scores[near], -RUNNERS_UP)[-RUNNERS_UP:]]
@@ -103,19 +108,19 @@ class ShortList:
                 self._known.difference_update(self.singles[slot : slot + 1])
                 self._known.add(token)
                 self.singles[slot : slot + 1] = [token]
-                self.added += 1
+                self.added, self._order = self.added + 1, None
 
-    def complete(self, output: Output, hidden: np.ndarray, logits: np.ndarray) -> Scores:
+    def complete(self, output: Output, hidden: np.ndarray, logits: list[np.ndarray]) -> Scores:
         """Score the single tokens, and merge them with the logits of the favourites and the bands."""
         if self.singles:
-            logits = np.concatenate([logits, self._copy(output).scores(hidden, len(self.singles))[0]])
+            logits = [*logits, self._copy(output).scores(hidden, len(self.singles))[0]]
         if self._order is None:
             in_bands = np.array(self.bands, np.int64)[:, None] * BAND + np.arange(BAND)
             ids = np.concatenate([self.favourites, in_bands.ravel(), np.array(self.singles, np.int64)])
             order = ids.argsort(kind="stable")
             order = order[np.diff(ids[order], prepend=-1) > 0]  # a token may lie in a listed band too
             self._order = ids[order], order
-        return self._order[0], logits[self._order[1]]
+        return self._order[0], np.concatenate(logits).take(self._order[1])
 
     def _copy(self, output: Output) -> Subset:
         subset, done = self._copies.get(output) or (Subset(output, SINGLES), 0)

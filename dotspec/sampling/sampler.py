@@ -20,7 +20,8 @@ from dotspec.options import Options
 from dotspec.results import TokenLogprob
 
 PENALTY_WINDOW = 64  # tokens
-NEAR = 7.0  # a token further than this below the best needs rare noise to win, so few such tokens are examined
+# A token far below the best needs rare noise to win. Such tokens are ruled out at each distance until few are left.
+DISTANCES, FEW = (7.0, 4.0, 2.0), 4096
 
 
 class Noise:
@@ -46,10 +47,15 @@ def _exponential(bits: np.ndarray) -> np.ndarray:
 
 
 def _gumbel_max(scores: np.ndarray, ids: np.ndarray | None, best: int, temperature: float, noise: Noise) -> int:
-    # To beat the best from NEAR below, a token needs an exponential e**NEAR times smaller than the best one's.
-    lucky = int(_exponential(noise.bits(_narrow(ids, np.array([best]))))[0] * math.exp(-NEAR) * 256)
-    near = scores >= scores[best] - np.float32(NEAR * temperature)
-    rivals = np.flatnonzero(near | ((noise.top if ids is None else noise.top[ids]) <= lucky))
+    # To beat the best from d below, a token needs an exponential e**d times smaller than the best one's.
+    own, top = _exponential(noise.bits(_narrow(ids, np.array([best]))))[0], noise.top if ids is None else noise.top[ids]
+    may_win = None
+    for d in DISTANCES:
+        passes = (scores >= scores[best] - np.float32(d * temperature)) | (top <= int(own * math.exp(-d) * 256))
+        may_win = passes if may_win is None else may_win & passes
+        if np.count_nonzero(may_win) <= FEW:
+            break
+    rivals = np.flatnonzero(may_win)
     gaps = scores[rivals].astype(np.float64) - scores[best]
     return rivals[np.argmax(gaps - temperature * np.log(_exponential(noise.bits(_narrow(ids, rivals)))))]
 

@@ -100,6 +100,14 @@ def test_pruning_keeps_a_winner_from_the_far_tail():
     assert 5 < picks.count(5) < 25
 
 
+@pytest.mark.parametrize("gap", [0.5, 3, 5])
+def test_pruning_keeps_the_winner_of_a_crowd_near_the_best(gap):
+    logits = logits_of(20_000, spread=0.1) - gap
+    logits[:2000] = logits_of(2000, spread=0.1)
+    picks = [sampler(temperature=1, seed=seed).pick(logits, [], None) for seed in range(40)]
+    assert picks == [unpruned_pick(logits, temperature=1, seed=seed) for seed in range(40)]
+
+
 def misfit(picks, logits, **options):
     """Pearson's chi-square against the filtered softmax, as a normal deviate (Wilson and Hilferty)."""
     tokens, scores = filtered(logits, **options)
