@@ -40,7 +40,7 @@ jobs:
       - name: Install
         run: |
           python -m pip install uv
-          uv pip install --system --resolution ${{ matrix.resolution }} -e .
+          uv pip install --system --resolution ${{ matrix.resolution }} -e ".[constrain,server]"
           uv pip install --system -e ".[test]"
       - run: python -m pytest -n auto
 

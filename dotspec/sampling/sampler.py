@@ -49,10 +49,9 @@ def _exponential(bits: np.ndarray) -> np.ndarray:
 def _gumbel_max(scores: np.ndarray, ids: np.ndarray | None, best: int, temperature: float, noise: Noise) -> int:
     # To beat the best from d below, a token needs an exponential e**d times smaller than the best one's.
     own, top = _exponential(noise.bits(_narrow(ids, np.array([best]))))[0], noise.top if ids is None else noise.top[ids]
-    may_win = None
+    may_win = np.ones(len(scores), bool)
     for d in DISTANCES:
-        passes = (scores >= scores[best] - np.float32(d * temperature)) | (top <= int(own * math.exp(-d) * 256))
-        may_win = passes if may_win is None else may_win & passes
+        may_win &= (scores >= scores[best] - np.float32(d * temperature)) | (top <= int(own * math.exp(-d) * 256))
         if np.count_nonzero(may_win) <= FEW:
             break
     rivals = np.flatnonzero(may_win)
