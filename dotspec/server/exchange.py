@@ -104,7 +104,9 @@ class Exchange(Response):
         call = await self._prepare(body.call)
         self._heavy |= any(call.options.get(name) for name in _COMPILED)
         service.queue.admit(self._ticket, len(call.prompts) * call.n)
-        streams = [[await self._prepare(self._open, call, prompt, i) for i in range(call.n)] for prompt in call.prompts]
+        streams = []
+        for prompt in call.prompts:  # Python 3.10 cannot await in a nested comprehension
+            streams.append([await self._prepare(self._open, call, prompt, i) for i in range(call.n)])
         reply = await self._prepare(self._reply_type, body, call, service)
         if not body.stream:
             await self._run(streams, reply)
