@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from dotspec.kernels.isa import HAS_NEON, ISA
+from dotspec.kernels.isa import ISA
 from dotspec.kernels.simd import (
     F32,
     I32,
@@ -84,7 +84,7 @@ def _portable(b: Builder, total: Value, pairs: Pairs) -> Value:
 
 def _signed(b: Builder, pairs: Pairs, zero: int) -> Value:
     signed = [(b.sub(q, BYTES(zero)), x) for q, x in pairs]
-    return (_neon if HAS_NEON else _portable)(b, INTS(0), signed)
+    return (_neon if ISA.has_neon else _portable)(b, INTS(0), signed)
 
 
 def _by_register(b: Builder, quads: Value, x: Value) -> list[Pairs]:

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from dotspec.kernels.dot import BYTES, INTS
-from dotspec.kernels.isa import HAS_NEON, ISA
+from dotspec.kernels.isa import ISA
 from dotspec.kernels.simd import (
     I32,
     LANES,
@@ -72,7 +72,7 @@ def byte_table(entries: list[int]) -> Any:
     table = BYTES(entries * (BYTES.count // 16))
 
     def register(b: Builder, indices: Value) -> Value:
-        if _SHUFFLE or HAS_NEON:
+        if _SHUFFLE or ISA.has_neon:
             return call(b, _SHUFFLE or "llvm.aarch64.neon.tbl1.v16i8", BYTES, table, indices)
         found = BYTES(0)
         for index, entry in enumerate(entries):

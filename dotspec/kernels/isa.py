@@ -23,6 +23,10 @@ class Isa(NamedTuple):
     register: int  # 32-bit lanes in one register
     lanes: int  # lanes in one of our vectors: eight of them must fit in half of the registers
 
+    @property
+    def has_neon(self) -> bool:
+        return self.name in ("neon", "i8mm")
+
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -79,4 +83,3 @@ def _choose() -> Isa:
 
 
 ISA = _choose()
-HAS_NEON = "neon" in ISA.features

@@ -22,6 +22,8 @@ IN_TWO_HALVES = {
 
 
 def emulate(name):
+    """Returns the set that gathers the instructions which kernels ask for."""
+    asked = set()
     sets = {each.name: each for each in isa.ALL}
     isa.ISA = sets[name]._replace(features=sets["avx2"].features)
     simd = importlib.import_module("dotspec.kernels.simd")
@@ -52,6 +54,7 @@ def emulate(name):
         return found
 
     def emulated(b, function, result, *arguments):
+        asked.add(function)
         if "vpdpbusd" in function or "sdot" in function:
             return add_four_products(b, b.sext if "sdot" in function else b.zext, *arguments)
         if "smmla" in function:
@@ -67,9 +70,12 @@ def emulate(name):
         return call(b, function, result, *arguments)
 
     simd.call = emulated
+    return asked
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["DOTSPEC_CACHE"]:  # this code must not pass for the real set's
-        emulate(sys.argv[1])
-        sys.exit(pytest.main(sys.argv[2:]))
+        asked = emulate(sys.argv[1])
+        status = pytest.main(sys.argv[2:])
+        print("INSTRUCTIONS", *asked)
+        sys.exit(status)

@@ -65,7 +65,10 @@ def test_every_format_and_family_on_a_lower_instruction_set(name):
 def test_the_dot_products_of_other_cpus_in_emulation(name, quant):
     if "avx2" not in (each.name for each in isa.available()):
         pytest.skip("the emulation is written in AVX2")
-    output("-m", "tests.kernels.emulate", name, "-xq", KERNEL_TESTS[0], "-k", f"[{quant}] and (twin or overflow)")
+    log = output("-m", "tests.kernels.emulate", name, "-xq", KERNEL_TESTS[0], "-k", f"[{quant}] and (twin or overflow)")
+    own = {"avx512": "pmaddubs.w.512", "neon": "sdot", "i8mm": "sdot"}.get(name, "vpdpbusd")
+    assert quant == "F16" or own in log.split("INSTRUCTIONS")[1]
+    assert (name, quant) != ("i8mm", "Q8_0") or "smmla" in log
 
 
 def test_numba_may_be_told_to_compile_for_a_generic_cpu(tmp_path):
