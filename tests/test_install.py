@@ -95,8 +95,9 @@ def test_the_demo_without_libgomp(tmp_path):
     for name in ("libgomp.so.1", "libgomp.so.1.0.0"):
         (tmp_path / name).write_text("not a library")  # the loader finds these first, and gives up
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
-    with pytest.raises(AssertionError, match="libgomp"):
-        run(sys.executable, "-c", "import ctypes; ctypes.CDLL('libgomp.so.1')", env=environment)
+    probe = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libgomp.so.1')"]
+    if b"libgomp" not in subprocess.run(probe, env=environment, capture_output=True).stderr:
+        pytest.skip("this Python brings a libgomp that cannot be hidden, as conda's does")
     dotspec(DEMO, env=environment)
 
 

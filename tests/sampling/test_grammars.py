@@ -166,7 +166,9 @@ WRAPPER = {"name": "home", "strict": True, "schema": Home.model_json_schema()}
     ids=["class", "wrapper", "text", "response_format", "text.format"],
 )
 def test_a_class_or_a_wrapper_is_its_schema(source):
-    bad = [HOME | change for change in ({"pet": {"kind": "fox"}}, {"rent": []}, {"keys": {"side": 1}})]
+    bad = [HOME | {"pet": {"kind": "fox"}}, HOME | {"rent": []}]
+    if "propertyNames" in WRAPPER["schema"]["properties"]["keys"]:  # older pydantic leaves the keys open
+        bad.append(HOME | {"keys": {"side": 1}})
     holds("json_schema", source, [json.dumps(HOME)], [*map(json.dumps, bad), "1"])
 
 
