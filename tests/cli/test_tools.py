@@ -12,8 +12,9 @@ import pytest
 
 import dotspec
 from dotspec.engine import Engine
-from dotspec.kernels import compiler
+from dotspec.kernels import compiler, tuner
 from dotspec.kernels.matrix import Matrix
+from dotspec.kernels.settings import Reading, Tuning
 from tests.cli.stories import CRAB, FOX, HERON, LYNX, MOLE, ROOT
 from tests.fixtures import checkpoints, reference
 from tests.fixtures.reference_math import softmax
@@ -81,6 +82,21 @@ def test_bench_samples_under_one_seed_and_needs_no_template(cli, tmp_path):
     model = write_model(tmp_path / "model.gguf", "llama", quant="Q8_0", metadata={"tokenizer.chat_template": None})
     status, out, _ = cli("bench", model, "--max-tokens", 6, "--temperature", 1, "--repeats", 2)
     assert status == 0 and "chinese" in out and "Tokens matched" in out
+
+
+@pytest.mark.parametrize(("flags", "calls"), [([], ["tune"]), (["--retune"], ["forget", "tune"])])
+def test_bench_shows_the_tuning_and_can_time_it_again(cli, monkeypatch, flags, calls):
+    def tune(backend, *_):
+        seen.append("tune")
+        backend.tuning = Tuning(Reading(3, 512, 1, 1 << 18), Reading(1, 8192, 2, 1 << 22), huge_pages=False, timed=True)
+
+    seen = []
+    monkeypatch.setattr("dotspec.engine.loading.tune", tune)
+    monkeypatch.setattr(tuner, "forget", lambda: seen.append("forget"))
+    status, out, _ = cli("bench", "fable", "--max-tokens", 2, *flags)
+    table = " ".join(out.split("Reading memory (timed here")[1].split())
+    assert status == 0 and seen == calls
+    assert "one row 3 512 1 262144 no more rows 1 8192 2 4194304 no" in table
 
 
 def test_bench_fails_when_tokens_differ(cli, monkeypatch):
