@@ -71,6 +71,7 @@ QUESTIONS = [
 
 @pytest.mark.oracle
 @pytest.mark.download
+@pytest.mark.slow
 def test_lm_eval_scores_as_transformers_does(tmp_path):
     import torch
     from huggingface_hub import snapshot_download
