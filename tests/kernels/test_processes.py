@@ -43,7 +43,8 @@ def output(*arguments, **variables):
 
 @pytest.mark.parametrize("name", LOWER)
 def test_the_kernels_on_a_lower_instruction_set(name):
-    others = " or ".join(f"[{quant}]" for quant in QUANTS if quant not in DISTINCT)
+    quick = DISTINCT if name == "avx2" else ("F16", "Q6_K", "Q5_1", "IQ4_NL")  # each takes seconds to compile
+    others = " or ".join(f"[{quant}]" for quant in QUANTS if quant not in quick)
     output("-m", "pytest", "-xq", *KERNEL_TESTS, "-k", f"not ({others})", DOTSPEC_ISA=name)
 
 
