@@ -7,6 +7,7 @@ last layer, marked by their `nextn.*` tensors.
 """
 
 import ctypes
+import hashlib
 import math
 import mmap
 import os
@@ -257,6 +258,13 @@ class GGUFFile:
                 raise ModelError(f"{self.path} is {what}")
         gguf_ollama.translate(self)
         self.architecture: str = self.text("general.architecture")
+
+    def fingerprint(self) -> str:
+        """A digest of the start of each tensor. Trained heads store it, so it must never change."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name} {tensor.type.name}".encode() + tensor.data.reshape(-1)[:256].tobytes())
+        return digest.hexdigest()
 
     # Metadata
 

@@ -63,7 +63,9 @@ def load(
     planned.model.context = context or planned.model.context
     disk = None
     if cache_dir is not None:
-        key = model_key([backend, planned.model.supports_mtp, *(each.file.identity for each in planned.weights)])
+        # A file's times are not enough: on Windows and FAT none of them need change when it is overwritten.
+        files = [(each.file.identity, each.file.fingerprint()) for each in planned.weights]
+        key = model_key([backend, planned.model.supports_mtp, *files])
         disk = DiskCache(Path(os.path.expanduser(cache_dir)).absolute(), disk_bytes, key)
     planned.load(progress)
     cache = PrefixCache(default_cache_bytes(planned) if cache_bytes is None else cache_bytes, disk)

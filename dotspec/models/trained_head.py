@@ -56,14 +56,11 @@ class Card:
     def describe(cls, model: Any) -> Card:
         """The card of an untrained head."""
         file, size = model.weights.file, len(model.tokenizer)
-        weights = hashlib.sha256()
-        for name, tensor in sorted(file.tensors.items()):
-            weights.update(f"{name} {tensor.type.name}".encode() + tensor.data.reshape(-1)[:256].tobytes())
         special = [
             token for token in range(size) if token in model.tokenizer.special_ids or not model.tokenizer.piece(token)
         ]
         name, vocabulary = file.text("general.name", file.path.stem), _vocabulary_digest(model, size, special)
-        return cls(name, file.architecture, file.trunk_blocks, weights.hexdigest(), size, special, vocabulary, [], [])
+        return cls(name, file.architecture, file.trunk_blocks, file.fingerprint(), size, special, vocabulary, [], [])
 
     @classmethod
     def read(cls, file: GGUFFile) -> Card:

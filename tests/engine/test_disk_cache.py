@@ -8,6 +8,7 @@ import pytest
 
 import dotspec
 from dotspec.engine import disk_cache
+from dotspec.gguf_loader import GGUFFile
 from tests.decoders.steering import outcome
 from tests.decoders.zoo import some_tokens
 from tests.train.heads import write_random_head
@@ -68,8 +69,11 @@ def test_snapshots_are_tied_to_all_that_made_them(zoo, ask, monkeypatch):
     assert not ask(prompt)
 
 
-def test_a_model_that_was_overwritten_in_place_is_another_model(zoo, tmp_path):
+@pytest.mark.parametrize("times_tell", [True, False])
+def test_a_model_that_was_overwritten_in_place_is_another_model(zoo, tmp_path, monkeypatch, times_tell):
     path, counts = tmp_path / "model.gguf", []
+    if not times_tell:  # as on Windows, whose ctime is the time of creation
+        monkeypatch.setattr(GGUFFile, "identity", property(lambda _: [], lambda *_: None), raising=False)
     for seed in (1, 2):
         shutil.copyfile(zoo.path("llama", seed=seed), path)
         os.utime(path, (0, 0))
