@@ -5,6 +5,7 @@ import mmap
 import os
 import random
 import struct
+import sys
 from pathlib import Path
 
 import gguf
@@ -63,7 +64,9 @@ def refusal(path, content=None):
         path.write_bytes(content)
     with pytest.raises(ModelError) as caught:
         GGUFFile(path)
-    return str(caught.value).replace(str(path.parent), "")
+    message = str(caught.value).replace(str(path.parent), "")
+    del caught  # its traceback keeps the file mapped, and Windows does not let a mapped file be replaced
+    return message
 
 
 def test_agrees_with_the_reference_reader():
@@ -126,7 +129,7 @@ def test_release_keeps_the_values(path, monkeypatch):
     assert np.array_equal(tensor.floats(), MATRIX) and np.array_equal(in_memory.floats(), MATRIX)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's count of resident pages")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of resident pages")
 def test_release_drops_the_pages(path):
     def resident_kib():
         return int(Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0])
