@@ -133,7 +133,7 @@ def test_the_wheel_is_typed_and_licensed(wheel):
 
 @posix
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["3.10", "3.13"])
+@pytest.mark.parametrize("version", ["3.10", "3.14"])
 def test_the_wheel_on_the_oldest_and_newest_python(wheel, tmp_path, version):
     install_and_run_the_demo(find_python(version), wheel, tmp_path)
 
