@@ -33,9 +33,8 @@ def train_head(
         if is_news or (last and report.seconds - last.seconds >= max(10, minutes)):
             shown[:] = [report]
             accepted = f", held-out drafts accepted: {_by_position(report)}" if report.acceptance else ""
-            terminal.note(
-                f"{report.seconds / 60:.1f} of {minutes:g} min, {report.stage}: {report.tokens:,} tokens{accepted}"
-            )
+            text = f"{report.tokens:,} tokens" if report.tokens else "the first chats"  # the held-out ones come first
+            terminal.note(f"{report.seconds / 60:.1f} of {minutes:g} min, {report.stage}: {text}{accepted}")
 
     try:
         report = train.train_head(model, out, minutes, force=force, progress=show, **given)

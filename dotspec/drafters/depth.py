@@ -43,27 +43,28 @@ class Record:
     def __init__(self) -> None:
         self.accepted = _Mean()
         self.claimed = _Mean()  # the same, per unit of the drafter's confidence
-        self.bands = [_Mean() for _ in range(2 * BANDS)]  # by confidence, alone and then seconded by another drafter
+        self.bands = [_Mean() for _ in range(2 * BANDS)]  # by confidence, unopposed and then opposed
 
     @property
     def acceptance(self) -> float:
         return self.accepted.value(HOPE)
 
-    def chance(self, confidence: float, seconded: bool) -> float:
-        prior = min(1, confidence * self.claimed.value(1, 2))
-        return self._band(confidence, seconded).value(prior**0.5 if seconded else prior, 4)
+    def chance(self, confidence: float, opposed: bool) -> float:
+        # Only a band's own evidence lifts it above the claim, or a good run would make every long match look certain.
+        prior = confidence * min(1, self.claimed.value(1, 2))
+        return self._band(confidence, opposed).value(prior**2 if opposed else prior, 6)
 
     def learn(self, verdicts: list[tuple[float, bool, bool]]) -> None:
-        """A round's guesses, each as its confidence, whether it was seconded, and whether it was right."""
+        """A round's guesses, each as its confidence, whether it was opposed, and whether it was right."""
         for mean in (self.accepted, self.claimed, *self.bands):
             mean.fade(FADE_PER_ROUND * FADE_PER_GUESS ** len(verdicts))
-        for confidence, seconded, right in verdicts:
+        for confidence, opposed, right in verdicts:
             self.accepted.add(right)
             self.claimed.add(right, confidence)
-            self._band(confidence, seconded).add(right)
+            self._band(confidence, opposed).add(right)
 
-    def _band(self, confidence: float, seconded: bool) -> _Mean:
-        return self.bands[BANDS * seconded + min(int(confidence * BANDS), BANDS - 1)]
+    def _band(self, confidence: float, opposed: bool) -> _Mean:
+        return self.bands[BANDS * opposed + min(int(confidence * BANDS), BANDS - 1)]
 
 
 class StepCost:

@@ -30,7 +30,7 @@ class Candidate:
     token: int
     confidence: float  # the drafter's own
     depth: int
-    seconded: bool = False  # another drafter guessed the same
+    opposed: bool = False  # it was free, and another drafter guessed otherwise. A network's confidence needs no help.
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Planner:
             plan.stopped = "no drafter had a guess" if asked_all else "not worth another step of the drafter"
             return
         for offer in offers:
-            offer.seconded = sum(other.token == offer.token for other in offers) > 1
+            offer.opposed = offer.drafter.free and any(other.token != offer.token for other in offers)
         if plan.automatic:
             best = max(offers, key=self._chance)
             plan.survival *= self._chance(best)
@@ -124,7 +124,7 @@ class Planner:
                 own[0].trying = True
 
     def _chance(self, candidate: Candidate) -> float:
-        return self._record(candidate.drafter).chance(candidate.confidence, candidate.seconded)
+        return self._record(candidate.drafter).chance(candidate.confidence, candidate.opposed)
 
     # Learning from a round.
 
@@ -132,7 +132,7 @@ class Planner:
         """The target's tokens judge every guess up to the first wrong row, those that got no row too."""
         for drafter in plan.states if plan.automatic else ():
             judged = (each for each in plan.candidates if each.drafter is drafter and each.depth < len(emitted))
-            self._record(drafter).learn([(c.confidence, c.seconded, c.token == emitted[c.depth]) for c in judged])
+            self._record(drafter).learn([(c.confidence, c.opposed, c.token == emitted[c.depth]) for c in judged])
 
     def bill(self, plans: list[Plan], batch: int, rows: int, tokens: int, verifying: float) -> None:
         """Charge each drafter its own time, and take note of a pass with so many rows, which gave so many tokens."""

@@ -7,6 +7,7 @@ import pytest
 from dotspec.decoders import MtpSpeculativeDecoder, ledger, verify
 from dotspec.decoders.interfaces import Turn
 from dotspec.drafters import planner
+from dotspec.drafters.depth import Record
 from tests.decoders.steering import Scripted, steer
 
 ROW = 0.08
@@ -93,3 +94,19 @@ def test_it_drafts_less_in_a_full_batch_and_loses_nothing(zoo, monkeypatch):
 
 def test_a_fixed_depth_never_backs_off(zoo, monkeypatch):
     assert Simulation(zoo, monkeypatch).run(50, acceptance=0, depth=3)[1] == 3
+
+
+def test_a_good_run_of_short_matches_does_not_make_a_longer_one_certain():
+    record = Record()
+    for _ in range(30):
+        record.learn([(0.4, False, True)])
+    assert record.chance(0.4, opposed=False) > 0.8
+    assert record.chance(0.7, opposed=False) == pytest.approx(0.7)
+
+
+def test_opposed_guesses_have_a_record_of_their_own():
+    record = Record()
+    assert record.chance(0.5, opposed=True) < record.chance(0.5, opposed=False)
+    for _ in range(30):
+        record.learn([(0.5, False, True), (0.5, True, False)])
+    assert record.chance(0.5, opposed=True) < 0.1 and record.chance(0.5, opposed=False) > 0.8
