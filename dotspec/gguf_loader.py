@@ -15,8 +15,8 @@ import re
 import reprlib
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace, replace
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from dotspec.gguf_header import read_header, unsupported_type
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 MAX_BLOCKS = 4096  # far above any model, and small enough to loop over
+FEW_ROWS, RECENT_BYTES = 8, 8 << 20  # a read of so few rows goes through a cache of this size
 
 # os.pread would give up the GIL for each row, and beside a busy thread wait 5 ms to get it back.
 _PREAD = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64)
@@ -118,7 +119,16 @@ class Tensor:
         """Rows of a matrix as float32 (len(ids), in). Only those rows are read."""
         if len(ids) == 0:
             return np.empty((0, self.shape[-1]), np.float32)
-        return _decode(self.take(ids), self.type)
+        if len(ids) > FEW_ROWS:
+            return _decode(self.take(ids), self.type)
+        self.check()
+        return np.concatenate([self._recent_row(int(i)) for i in ids])
+
+    @cached_property
+    def _recent_row(self) -> Callable[[int], np.ndarray]:
+        """A round embeds each of its tokens up to three times, and decoding a row takes longer than copying it."""
+        twin = replace(self)  # a reference to self would keep the file open until a garbage collection
+        return lru_cache(RECENT_BYTES // (4 * self.shape[-1]))(lambda i: _decode(twin.take([i]), twin.type))
 
     def take(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """The same rows in the file's encoding. They are the file's as it was opened, or this raises."""

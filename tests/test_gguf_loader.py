@@ -96,6 +96,9 @@ def test_floats_and_rows(path, kind):
     assert tensor.floats().flags.writeable and not tensor.data.flags.writeable
     assert np.array_equal(tensor.rows([5, 0, 5]), expected[[5, 0, 5]])
     assert tensor.rows([]).shape == (0, 64)
+    tensor.rows([5])[:] = 0  # a caller's own copy, though the row is kept for the next
+    for ids in ([5], [5, 0] * 20):
+        assert np.array_equal(tensor.rows(ids), expected[ids])
 
 
 def test_integer_tensors(path):

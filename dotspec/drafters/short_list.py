@@ -35,10 +35,11 @@ def draft_scores(output: Output, hidden: np.ndarray, lists: Sequence[ShortList |
         scores |= {i: (None, logits) for i, logits in zip(whole, output(hidden[whole]), strict=True)}
     if short:
         listed = sorted((band, i) for i, own in short.items() for band in own.bands)
-        bands, rows = np.array(listed, np.int64).reshape(-1, 2).T
-        by_band, favourites = output.score_bands(hidden[rows], bands), output.score_favourites(hidden[list(short)])
-        for (i, own_list), first in zip(short.items(), favourites, strict=True):
-            scores[i] = own_list.complete(output, hidden[i : i + 1], [first, by_band[rows == i].ravel()])
+        logits = {i: [own] for i, own in zip(short, output.score_favourites(hidden.take(list(short), 0)), strict=True)}
+        by_band = output.score_bands(hidden.take([i for _, i in listed], 0), [band for band, _ in listed])
+        for (_, i), own_band in zip(listed, by_band, strict=True):
+            logits[i].append(own_band)
+        scores |= {i: own.complete(output, hidden[i : i + 1], logits[i]) for i, own in short.items()}
     return [scores[i] for i in range(len(lists))]
 
 
@@ -59,16 +60,13 @@ class ShortList:
             self.prior[:] = 0
         self.new, self.tokens = np.zeros(count + 1), 0.0  # new tokens by band, and all tokens; both fade with age
         self.listed = np.ones(count + 1, bool)  # by band
+        self.bands = list(range(count))  # the listed ones
         self.singles: list[int] = []  # by slot
         self.added = 0  # ever; slot `added % SINGLES` is the next
         self._known: set[int] = set()
         self._copies: dict[Output, tuple[Subset, int]] = {}  # each with the value of `added` that it reflects
         self._order: tuple[np.ndarray, np.ndarray] | None = None
         self._learn(always)
-
-    @property
-    def bands(self) -> list[int]:
-        return np.flatnonzero(self.listed[:-1]).tolist()
 
     @property
     def is_short(self) -> bool:
@@ -87,7 +85,7 @@ class ShortList:
                 self._learn([token])
         pays = (PRIOR_TOKENS * self.prior + self.new[:-1]) / (PRIOR_TOKENS + self.tokens) > self.price
         if (pays != self.listed[:-1]).any():
-            self.listed, self._order = np.append(pays, pays.all()), None
+            self.listed, self.bands, self._order = np.append(pays, pays.all()), np.flatnonzero(pays).tolist(), None
         for token, scores in zip(tokens, logits if self.is_short else (), strict=False):
             is_near = scores[: self.vocab_size] > scores[token] - MARGIN
             if np.count_nonzero(is_near) > CROWD:

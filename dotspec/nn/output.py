@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,11 +29,11 @@ class Output:
     def __call__(self, hidden: np.ndarray) -> np.ndarray:
         return self._whole(hidden)
 
-    def score_bands(self, hidden: np.ndarray, bands: np.ndarray) -> np.ndarray:
+    def score_bands(self, hidden: np.ndarray, bands: list[int]) -> np.ndarray:
         """Row i's logits for band `bands[i]`, which ascend. Bands go through the same matmul as experts do."""
-        if not len(bands):
+        if not bands:
             return np.empty((0, BAND), np.float32)
-        jobs = make_jobs(list(enumerate(np.bincount(bands).tolist())))
+        jobs = make_jobs(list(Counter(bands).items()))
         with self.backend.lock:
             self._jobs[: len(jobs)], self._jobs[len(jobs) :] = jobs, 0
             return self._by_band(hidden)

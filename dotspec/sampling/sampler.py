@@ -8,6 +8,7 @@ many drafts were tried before it. A drafter uses the same noise, and therefore t
 
 from __future__ import annotations
 
+import functools
 import math
 import secrets
 from collections import Counter
@@ -24,6 +25,11 @@ PENALTY_WINDOW = 64  # tokens
 DISTANCES, FEW = (7.0, 4.0, 2.0), 4096
 
 
+@functools.lru_cache(16)  # the target wants the same ones as the drafter did
+def _random_words(seed: int, position: int, count: int) -> np.ndarray:
+    return np.random.PCG64([position, seed < 0, abs(seed)]).random_raw(count)
+
+
 class Noise:
     """32 random bits for each of the first `count` token ids, at one position.
 
@@ -32,7 +38,7 @@ class Noise:
     """
 
     def __init__(self, seed: int, position: int, count: int) -> None:
-        words = np.random.PCG64([position, seed < 0, abs(seed)]).random_raw(2 + count // 8)
+        words = _random_words(seed, position, (2 + count // 8) | 1023)  # rounded up, so that near counts share them
         self.key, self.top = words[0], words[1:].view(np.uint8)[:count]
 
     def bits(self, ids: np.ndarray) -> np.ndarray:
