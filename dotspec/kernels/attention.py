@@ -300,4 +300,6 @@ def attend(tape: Tape, q: np.ndarray, slot: Slot, scale: float, latent: int = 0)
     tape.add(_attend, tasks * splits, out, q, strands, tape.spans, *place, scale, parts, per_part, splits)
     if splits > 1:
         tape.add(_gather, tape.tasks(4 * out.size, rows * heads), out, strands)
+    elif threads > 1 and tape.backend.compiled:
+        _ = _gather.address  # compile it with the prompt's kernels, or the first reply would stall after one token
     return out

@@ -136,16 +136,13 @@ class Trial:
 
 def _race(candidates: Sequence[T], seconds: Callable[[T], float]) -> T:
     """Times are compared within a turn, as the machine's speed drifts, and by their median, as it stalls."""
-    relative: dict[T, list[float]] = {candidate: [] for candidate in candidates}
+    turns: list[dict[T, float]] = []  # those of earlier heats count too
     order, left = random.Random(0), list(candidates)
     while len(left) > 1:
-        end = time.perf_counter() + HEAT_SECONDS
-        for turn in itertools.count():
-            if turn >= 3 and time.perf_counter() > end:
-                break
-            times = {candidate: seconds(candidate) for candidate in order.sample(left, len(left))}
-            for candidate, value in times.items():
-                relative[candidate].append(value / statistics.median(times.values()))
-        left = sorted(left, key=lambda candidate: statistics.median(relative[candidate]))[: (len(left) + 1) // 2]
-        relative = {candidate: [] for candidate in left}
+        end, fewest = time.perf_counter() + HEAT_SECONDS, len(turns) + 3
+        while len(turns) < fewest or time.perf_counter() < end:
+            turns.append({candidate: seconds(candidate) for candidate in order.sample(left, len(left))})
+        middles = [statistics.median(turn[candidate] for candidate in left) for turn in turns]
+        scores = {c: statistics.median(turn[c] / m for turn, m in zip(turns, middles, strict=True)) for c in left}
+        left = sorted(left, key=scores.__getitem__)[: (len(left) + 1) // 2]
     return left[0]

@@ -27,6 +27,15 @@ from tests.kernels.running import compiled, run
 x = np.full((1, 4), 3, np.float32)
 assert np.allclose(run(compiled(), lambda tape, x: rms_norm(tape, x, np.ones(4, np.float32), 0), x), 1)
 """
+FIRST_REPLY = """
+import dotspec
+from dotspec.decoders import MtpSpeculativeDecoder
+from dotspec.kernels import compiler
+decoder = MtpSpeculativeDecoder(dotspec.load("dotspec/data/fable-q8_0.gguf", threads=2).model)
+sequence = decoder.start(list(range(40, 100)), ignore_eos=True)
+loaded = set(compiler._loaded)
+print(decoder.draft_and_verify(sequence, 3).drafted == 3, set(compiler._loaded) == loaded)
+"""
 
 
 def python(*arguments, **variables):
@@ -70,6 +79,10 @@ def test_the_dot_products_of_other_cpus_in_emulation(name, quant):
     own = {"avx512": "pmaddubs.w.512", "neon": "sdot", "i8mm": "sdot"}.get(name, "vpdpbusd")
     assert quant == "F16" or own in log.split("INSTRUCTIONS")[1]
     assert (name, quant) != ("i8mm", "Q8_0") or "smmla" in log
+
+
+def test_no_kernel_is_left_to_compile_in_the_middle_of_the_first_reply():
+    assert output("-c", FIRST_REPLY).split() == ["True", "True"]
 
 
 def test_numba_may_be_told_to_compile_for_a_generic_cpu(tmp_path):
