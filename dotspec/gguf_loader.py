@@ -15,7 +15,7 @@ import re
 import reprlib
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any

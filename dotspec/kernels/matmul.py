@@ -35,11 +35,12 @@ from dotspec.kernels.simd import (
     as_bytes,
     fma,
     jit,
+    keep_rolled,
     load,
     load_float,
     load_int,
     load_some,
-    prefetch,
+    prefetcher,
     scratch,
     splat,
     store,
@@ -55,12 +56,18 @@ SUM_VECTORS = 128  # running sums of a task, one for each stream and row; they m
 Streams = tuple[int, int, int, int]  # how many, the bytes between them, then `ahead` and `tries` of settings.py
 
 
-@jit
-def _prefetch(weights: Bytes, size: int, ahead: int, tries: int) -> None:
-    while tries:
-        weights, tries = weights + ahead, tries - 1
-        for line in range(0, size, 64):
-            prefetch(weights + line)
+def _read_ahead(size: int) -> Any:
+    """Prefetch for piece number `piece` of a block whose pieces have `size` bytes: the lines that start in it."""
+    prefetch_lines = prefetcher(math.ceil(size / 64))
+
+    def read_ahead(block: Bytes, piece: int, ahead: int, tries: int) -> None:
+        first, stop = (piece * size + 63) // 64, (piece * size + size + 63) // 64
+        for _ in range(max(tries, 1)):
+            keep_rolled()
+            block += ahead
+            prefetch_lines(block + 64 * first, stop - first)
+
+    return jit(read_ahead)
 
 
 def _unrolled(step: Any, count: int) -> Any:
@@ -119,6 +126,7 @@ def _row_by_row(multiply: Any, add: Any) -> Any:
     def spend(sums: Floats, weights: Any, record: Bytes, count: int) -> None:
         product = multiply(weights, record)
         for _ in range(count - 1):  # a row is added while the next is multiplied, so neither waits
+            keep_rolled()
             following = multiply(weights, record + RECORD_SIZE)
             store(sums, add(load(sums), product, weights, record))
             product, record, sums = following, record + RECORD_SIZE, sums + LANES
@@ -149,12 +157,13 @@ def _quantized_tiles(format: Format) -> Any:
         spend = _two_rows_at_a_time(multiply, add, two_row_dot_product(format.zero))
     groups, block_size = format.weights // 32, format.size * LANES
     nearest = block_size if format.halves else 0  # to prefetch: those formats jump about in their blocks
+    read_ahead = _read_ahead(block_size // groups)
 
     def one_group(group: int, state: Any) -> None:
         sums, block, (tiles, gap, ahead, tries), records, count, rows = state
         records += group * rows * RECORD_SIZE
         for _ in range(max(tiles, 1)):  # never 0: saying so spares the code for that case
-            _prefetch(block + group * (block_size // groups), block_size // groups, ahead, tries)
+            read_ahead(block, group, ahead, tries)
             spend(sums, unpack(block, group), records, count)
             sums += count * LANES
             block += gap
@@ -174,13 +183,14 @@ def _quantized_tiles(format: Format) -> Any:
 
 def _float_tiles(format: Format) -> Any:
     unpack, step = jit(format.unpack), format.size * LANES
+    read_ahead = _read_ahead(8 * step)
 
     def run(sums: Floats, w: Bytes, streams: Streams, records: Bytes, count: int, rows: int, columns: int) -> None:
         tiles, gap, ahead, tries = streams
         for _ in range(columns // 8):
             for tile in range(tiles):
                 p = w + tile * gap
-                _prefetch(p, 8 * step, ahead, tries)
+                read_ahead(p, 0, ahead, tries)
                 w0, w1, w2, w3 = unpack(p), unpack(p + step), unpack(p + 2 * step), unpack(p + 3 * step)
                 w4, w5, w6, w7 = unpack(p + 4 * step), unpack(p + 5 * step), unpack(p + 6 * step), unpack(p + 7 * step)
                 for i in range(count):
