@@ -6,30 +6,44 @@ weights, or 8 floats for float weights. All rows' records for a group lie togeth
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
-from numba import float32, int8, int16, int32
+from llvmlite import ir
+from numba import float32, int16, int32, types
+from numba.core import cgutils
 
 from dotspec.kernels.compiler import Rows, kernel, row, share
 from dotspec.kernels.dot import SUMS_PAIRS
 from dotspec.kernels.simd import (
     LANES,
     ROUNDER,
+    Builder,
     Bytes,
     Floats,
+    Value,
     Words,
     absolute,
+    concatenate,
+    cut,
+    f32,
+    i8,
+    i16,
+    i32,
     lane_max,
+    leaf,
     load,
     load_some,
     maximum,
+    pick,
+    read,
+    repeat,
     splat,
     store,
-    store_bytes,
     store_some,
     swap_pairs,
-    to_bits,
+    write,
 )
 from dotspec.kernels.tape import Tape
 
@@ -55,6 +69,18 @@ def _quantize_twin(records: np.ndarray, x: np.ndarray, order: np.ndarray, rows: 
     records["sums"] = -scale[..., None] * np.concatenate([total[..., None], pairs.sum(3)], -1)
 
 
+@leaf(types.UniTuple(int16, 4))
+def _store_rounded(b: Builder, target: Value, source: Value, factor: Value) -> Value:
+    """Store 32 floats times `factor` as int8. Returns the four sums that `pairs` is made of."""
+    floats = ir.VectorType(f32, 32)
+    rounded = b.fadd(b.fmul(read(b, source, floats), repeat(b, factor, floats)), floats(ROUNDER))
+    ints = b.bitcast(rounded, ir.VectorType(i32, 32))
+    write(b, target, b.trunc(ints, ir.VectorType(i8, 32)))
+    by_place = concatenate(b, [functools.reduce(b.add, cut(b, half, 4)) for half in cut(b, ints, 16)])  # in a quad
+    sums = b.add(pick(b, by_place, by_place, [0, 2, 4, 6]), pick(b, by_place, by_place, [1, 3, 5, 7]))
+    return cgutils.pack_array(b, [b.trunc(b.extract_element(sums, i32(i)), i16) for i in range(4)])
+
+
 @kernel(_quantize_twin)
 def _quantize(task: int, tasks: int, records: Bytes, x: Rows, order: Words, rows: int) -> None:
     """records[block, i] = that block of row order[i]."""
@@ -68,19 +94,13 @@ def _quantize(task: int, tasks: int, records: Bytes, x: Rows, order: Words, rows
                 if SUMS_PAIRS:
                     largest = maximum(largest, absolute(values + swap_pairs(values)))
             scale = lane_max(largest) / float32(127)
-            inverse = float32(1) / max(scale, float32(1e-30))
-            for at in range(0, 32, LANES):
-                store_bytes(record + at, to_bits(load(source + at) * inverse + ROUNDER))
-            total = 0
+            sums = _store_rounded(record, source, float32(1) / max(scale, float32(1e-30)))
             for half in range(2):
-                front = back = 0
-                for at in range(16 * half, 16 * half + 16, 4):
-                    front += int8(record[at]) + int8(record[at + 1])
-                    back += int8(record[at + 2]) + int8(record[at + 3])
+                front, back = sums[2 * half], sums[2 * half + 1]
                 store(record + (PAIRS + 4 * half), int16(-32 * front))
                 store(record + (PAIRS + 4 * half + 2), int16(-32 * back))
                 store(record + (SUMS + 4 + 4 * half), -scale * float32(front + back))
-                total += front + back
+            total = sums[0] + sums[1] + sums[2] + sums[3]
             store(record + SCALE, scale)
             store(record + OFFSET, int32(-128 * total))
             store(record + SUMS, -scale * float32(total))

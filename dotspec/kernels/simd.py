@@ -174,7 +174,6 @@ load_short = leaf(types.uint16)(lambda b, pointer: read(b, pointer, i16))
 load_int = leaf(types.int32)(lambda b, pointer: read(b, pointer, i32))
 load_shorts = leaf(I32)(lambda b, pointer: b.zext(read(b, pointer, ir.VectorType(i16, LANES)), I32.llvm))
 load_bytes = leaf(I32)(lambda b, pointer: b.zext(read(b, pointer, ir.VectorType(i8, LANES)), I32.llvm))
-store_bytes = leaf(types.void)(lambda b, pointer, x: write(b, pointer, b.trunc(x, ir.VectorType(i8, LANES))))
 
 
 @leaf(F32)
