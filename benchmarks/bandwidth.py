@@ -7,12 +7,14 @@ from time import perf_counter
 import numpy as np
 
 from dotspec.kernels.compiler import Kernel
-from dotspec.kernels.simd import LANES, Floats, load, maximum, prefetch, splat, store
+from dotspec.kernels.simd import LANES, Floats, keep_rolled, load, maximum, prefetcher, splat, store
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 
 SIZE = 1 << 30  # far past any cache
 # Streams, floats to prefetch ahead, and how many times.
 PATTERNS = (1, 0, 0), (1, 1024, 1), (1, 1024, 3), (2, 1024, 2), (3, 256, 1), (4, 0, 0), (4, 512, 1), (8, 256, 1)
+
+prefetch_lines = prefetcher(4)
 
 
 def read(task: int, tasks: int, out: Floats, x: Floats, count: int, streams: int, ahead: int, tries: int) -> None:
@@ -21,8 +23,8 @@ def read(task: int, tasks: int, out: Floats, x: Floats, count: int, streams: int
         for stream in range(streams):
             p = x + ((task * streams + stream) * length + at)
             for attempt in range(1, tries + 1):
-                for line in range(0, 64, 16):
-                    prefetch(p + (attempt * ahead + line))
+                keep_rolled()
+                prefetch_lines(p + attempt * ahead, 4)
             for lane in range(0, 64, LANES):
                 largest = maximum(largest, load(p + lane))
     store(out, largest)
