@@ -86,7 +86,7 @@ class Planner:
             return all(offer.confidence < SURE for offer in offers)
         in_hand = max(map(self._chance, offers), default=0)
         gain = plan.survival * (1 - in_hand) * self._record(drafter).acceptance
-        steps = plan.cursor.depth + 1 - plan.steps[drafter]  # it has to follow the others' guesses first
+        steps = 1 + (plan.cursor.depth - plan.steps[drafter]) / 2  # it follows the others' guesses first, unscored
         has_row = plan.survival * in_hand > row_price
         return plan.trying or gain > steps * prices[drafter] + (0 if has_row else row_price)
 

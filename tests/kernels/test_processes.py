@@ -75,6 +75,8 @@ def test_every_format_and_family_on_a_lower_instruction_set(name):
 def test_the_dot_products_of_other_cpus_in_emulation(name, quant):
     if "avx2" not in (each.name for each in isa.available()):
         pytest.skip("the emulation is written in AVX2")
+    if name in WIDE and quant == "IQ2_XS" and "avx512" not in (each.name for each in isa.available()):
+        pytest.skip("without AVX-512, its table lookups take LLVM over ten minutes to compile")
     log = output("-m", "tests.kernels.emulate", name, "-xq", KERNEL_TESTS[0], "-k", f"[{quant}] and (twin or overflow)")
     own = {"avx512": "pmaddubs.w.512", "neon": "sdot", "i8mm": "sdot"}.get(name, "vpdpbusd")
     assert quant == "F16" or own in log.split("INSTRUCTIONS")[1]
