@@ -121,6 +121,10 @@ class PassCost:
         rows = self.sequences + 1
         return min(max(self._row.value(rows / (6**2 + rows**2), 8), 0.01), 1 / self.sequences)
 
+    def begin_reply(self) -> None:
+        """New text may go slower than the last, whose rate would make its first drafts seem too dear."""
+        self._rate.fade(0.1)
+
     def note(self, rows: int, tokens: int, drafting: float, verifying: float) -> None:
         """A round has passed: its totals over all sequences, and its seconds."""
         self._rate.fade(0.9)

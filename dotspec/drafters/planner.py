@@ -63,6 +63,8 @@ class Planner:
     def fill(self, plans: list[Plan], batch: int) -> None:
         """Make the drafts of some of a pass's `batch` sequences. They grow in step, and share their drafters' steps."""
         passes = self._pass_cost(batch)
+        if sum(plan.is_first for plan in plans) == batch:
+            passes.begin_reply()
         rate, row = passes.rate, passes.row
         drafters = sorted({drafter: 0 for plan in plans for drafter in plan.states}, key=lambda each: not each.free)
         prices = {drafter: rate * self._step_cost(drafter, batch).share for drafter in drafters if not drafter.free}

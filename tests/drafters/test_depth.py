@@ -110,3 +110,13 @@ def test_opposed_guesses_have_a_record_of_their_own():
     for _ in range(30):
         record.learn([(0.5, False, True), (0.5, True, False)])
     assert record.chance(0.5, opposed=True) < 0.1 and record.chance(0.5, opposed=False) > 0.8
+
+
+def test_a_new_reply_is_not_held_to_the_rate_of_the_last(zoo, monkeypatch):
+    simulation = Simulation(zoo, monkeypatch, step=0.02)
+    simulation.run(40, acceptance=1)
+    passes = simulation.planner._pass_cost(1)
+    before, simulation.turns = passes.rate, []
+    simulation.join(1, lambda: 0.02)
+    simulation.run(1, acceptance=0)
+    assert before > 8 and passes.rate < before / 2
