@@ -179,4 +179,4 @@ def launch(setup: Setup) -> Iterator[Row]:
         runs = take_turns(jobs, setup.repeats)
     first = {runner: statistics.median(first for first, _ in times) for runner, times in runs.items()}
     compiling = cold - statistics.median(whole for _, whole in runs["dotspec"])
-    yield Row("launch", _with_ratios(first) | {"first run ever takes longer by": compiling})
+    yield Row("launch", first | {"first run ever takes longer by": compiling})
