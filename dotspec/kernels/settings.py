@@ -12,6 +12,10 @@ class Reading(NamedTuple):
     task_bytes: int = 1 << 20  # at most; every task has to start its streams cold
 
 
+# A prompt is bound by arithmetic. Small tasks, which may suit a few rows, would have it fetch its records too often.
+MANY_ROWS, FOR_MANY_ROWS = 32, Reading(task_bytes=4 << 20)
+
+
 class Tuning(NamedTuple):
     one_row: Reading = Reading()  # bound by memory alone
     more_rows: Reading = Reading()  # where reading has to overlap with arithmetic
@@ -19,4 +23,4 @@ class Tuning(NamedTuple):
     timed: bool = False  # on this machine; if not, these are the defaults
 
     def reading(self, rows: int) -> Reading:
-        return self.one_row if rows == 1 else self.more_rows
+        return self.one_row if rows == 1 else self.more_rows if rows < MANY_ROWS else FOR_MANY_ROWS
