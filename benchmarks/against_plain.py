@@ -25,7 +25,7 @@ from benchmarks.peers import ours
 from dotspec.bench import PROMPTS
 from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.options import Options
-from dotspec.sampling.sampler import Sampler
+from dotspec.sampler import Sampler
 
 MODEL = "fable-2B-Q4_K_M"
 

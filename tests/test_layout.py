@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parents[1] / "dotspec"
 ORDER = """
     errors options results inputs
     gguf_header gguf_ollama gguf_loader kernels kv_cache nn mtp_head tokenizer models
-    chat sampling drafters decoders
+    sampler chat constraints drafters decoders
     convert hub engine __init__
     bench train server cli __main__
 """.split()  # noqa: SIM905 (grouped by line)

@@ -17,7 +17,7 @@ from dotspec.decoders.sequence import Pass, Sequence
 from dotspec.errors import RequestError
 from dotspec.models import Feed
 from dotspec.results import Guess, Round
-from dotspec.sampling.sampler import token_logprob
+from dotspec.sampler import token_logprob
 
 
 def note_drafting(drafts: list[Draft], seconds: float) -> None:

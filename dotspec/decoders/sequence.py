@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dotspec.chat import Reply, ReplyForm
+from dotspec.constraints.constraint import constrain
 from dotspec.drafters.base import Drafter
 from dotspec.drafters.cursor import Cursor
 from dotspec.drafters.planner import DEEPEST, Plan
@@ -17,8 +18,7 @@ from dotspec.errors import ContextError, RequestError
 from dotspec.models import Model
 from dotspec.options import MAX_DEPTH, Depth, Options
 from dotspec.results import Completion, Round, Stats, TokenLogprob
-from dotspec.sampling.constraints import constrain
-from dotspec.sampling.sampler import Sampler, token_logprob
+from dotspec.sampler import Sampler, token_logprob
 
 
 class Pass(NamedTuple):

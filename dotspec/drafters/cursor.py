@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dotspec.constraints.constraint import Constraint
 from dotspec.drafters.short_list import ShortList
 from dotspec.errors import RequestError
 from dotspec.kv_cache import State
 from dotspec.nn.output import Scores
-from dotspec.sampling.constraints import Constraint
-from dotspec.sampling.sampler import Sampler
+from dotspec.sampler import Sampler
 
 # A drafter is less sure than its target, so shared noise would often push it off the target's favourite. At
 # temperature 1, factors 1, 2 and infinity agree 73, 89 and 90% of the time on fable, and 65, 66 and 60% on SmolLM2.

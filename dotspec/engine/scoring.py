@@ -10,7 +10,7 @@ from dotspec.decoders.sequence import Sequence
 from dotspec.kv_cache import State
 from dotspec.models import Feed, Model
 from dotspec.results import TokenLogprob
-from dotspec.sampling.sampler import token_logprob
+from dotspec.sampler import token_logprob
 
 SCORED_ROWS = 32  # at a time; a row of logits can be a megabyte
 CHOICES_TOGETHER = 8  # each has its own copy of the prompt's state

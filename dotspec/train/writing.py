@@ -11,7 +11,7 @@ from dotspec.errors import RequestError
 from dotspec.kv_cache import State
 from dotspec.models import Feed
 from dotspec.options import Options
-from dotspec.sampling.sampler import Sampler, top_indices
+from dotspec.sampler import Sampler, top_indices
 from dotspec.train.corpus import TOP, row_type
 from dotspec.train.prompts import Prompts, Task
 

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dotspec.constraints.budget import ALTERNATIVES, ITEMS, PATTERN_SIZE, RULE_ITEMS, RULES, Budget, Walk, run
+from dotspec.constraints.patterns import CLASS, Part, Repeat, Shape, measure, measure_regex, measure_text, repeat
+from dotspec.constraints.schemas import prepared
 from dotspec.errors import RequestError
-from dotspec.sampling.budget import ALTERNATIVES, ITEMS, PATTERN_SIZE, RULE_ITEMS, RULES, Budget, Walk, run
-from dotspec.sampling.patterns import CLASS, Part, Repeat, Shape, measure, measure_regex, measure_text, repeat
-from dotspec.sampling.schemas import prepared
 
 _STRING, _REGEX = r'"(?:[^"\\\n]+(?=["\\])|\\.)*"', r"/(?:[^/\\]+(?=[/\\])|\\.)+/"
 _TOKEN = re.compile(

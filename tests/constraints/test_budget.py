@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from dotspec.constraints import budget
+from dotspec.constraints.grammars import compile_grammar, embedded
 from dotspec.errors import RequestError
-from dotspec.sampling import budget
-from dotspec.sampling.grammars import compile_grammar, embedded
 from tests.fixtures.random_grammars import matches
 
 SKIPPY = "a?" * 25_000

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from dotspec.sampling.budget import COPIES, FIXED_TEXT, MERGES, NESTING, PATTERN_SIZE, SCHEMA_SIZE, Budget, Walk, run
-from dotspec.sampling.patterns import measure_regex
+from dotspec.constraints.budget import COPIES, FIXED_TEXT, MERGES, NESTING, PATTERN_SIZE, SCHEMA_SIZE, Budget, Walk, run
+from dotspec.constraints.patterns import measure_regex
 
 DEFS = "#/$defs/"
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const", "$defs"}

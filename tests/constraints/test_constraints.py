@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dotspec.chat import Reply, ReplyForm
+from dotspec.constraints.constraint import Constraint
 from dotspec.errors import RequestError
-from dotspec.sampling.constraints import Constraint
 from dotspec.tokenizer import Tokenizer
 from tests.fixtures.vocabularies import THINK, byte_level, gemma4, sentencepiece
 

@@ -8,10 +8,10 @@ import pytest
 from dotspec.chat import ReplyForm
 from dotspec.chat.calls import CallRules
 from dotspec.chat.tools import GEMMA, QWEN_JSON, QWEN_XML
+from dotspec.constraints.budget import LimitError
+from dotspec.constraints.constraint import constrain
 from dotspec.errors import RequestError
 from dotspec.options import Options
-from dotspec.sampling.budget import LimitError
-from dotspec.sampling.constraints import constrain
 from dotspec.tokenizer import Tokenizer
 from tests.chat.writing import WRITERS, calls_in, read, write
 from tests.fixtures.vocabularies import THINK, byte_level

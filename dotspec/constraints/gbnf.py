@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from dotspec.constraints.budget import ITEMS, PATTERN_SIZE, RULES, Budget, Walk, run
+from dotspec.constraints.patterns import count
 from dotspec.errors import RequestError
-from dotspec.sampling.budget import ITEMS, PATTERN_SIZE, RULES, Budget, Walk, run
-from dotspec.sampling.patterns import count
 
 
 @dataclass(frozen=True)

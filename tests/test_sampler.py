@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dotspec import ModelError, RequestError
+from dotspec import sampler as sampling
 from dotspec.options import Options
-from dotspec.sampling import sampler as sampling
-from dotspec.sampling.sampler import Noise, Sampler, token_logprob, top_indices
+from dotspec.sampler import Noise, Sampler, token_logprob, top_indices
 
 LARGE = 248_320
 

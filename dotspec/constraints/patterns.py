@@ -9,7 +9,7 @@ import re
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from dotspec.sampling.budget import FIXED_TEXT, ITEMS, PATTERN_SIZE, SKIPS, Budget, Walk, run
+from dotspec.constraints.budget import FIXED_TEXT, ITEMS, PATTERN_SIZE, SKIPS, Budget, Walk, run
 
 
 class Shape(NamedTuple):

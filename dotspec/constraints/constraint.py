@@ -23,11 +23,11 @@ import numpy as np
 
 from dotspec.chat.reply import ReplyForm
 from dotspec.chat.scanner import beginning_at_end
+from dotspec.constraints.grammars import check, new_matcher
+from dotspec.constraints.token_table import BLANK, token_table
+from dotspec.constraints.tool_grammar import call_matcher
 from dotspec.errors import RequestError
 from dotspec.options import Options
-from dotspec.sampling.grammars import check, new_matcher
-from dotspec.sampling.token_table import BLANK, token_table
-from dotspec.sampling.tool_grammar import call_matcher
 from dotspec.tokenizer import Tokenizer
 
 _MAX_GAP = 4  # bytes of whitespace after the thinking; models write two newlines

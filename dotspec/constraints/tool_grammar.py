@@ -18,9 +18,9 @@ from dotspec.chat import tools as forms
 from dotspec.chat.calls import CallRules
 from dotspec.chat.schemas import Schema, argument_types, referred
 from dotspec.chat.values import GEMMA_QUOTE, dump
+from dotspec.constraints.budget import LimitError
+from dotspec.constraints.grammars import embedded, import_llguidance, new_matcher
 from dotspec.errors import RequestError
-from dotspec.sampling.budget import LimitError
-from dotspec.sampling.grammars import embedded, import_llguidance, new_matcher
 
 _ANY_ARGUMENTS: Schema = {"type": "object"}
 _NO_ARGUMENTS: Schema = {"additionalProperties": False}

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import groupby, pairwise
 
-from dotspec.sampling.budget import Walk, run
-from dotspec.sampling.gbnf import Chars, Group, Item, Tokens
+from dotspec.constraints.budget import Walk, run
+from dotspec.constraints.gbnf import Chars, Group, Item, Tokens
 
 _MAX_STEPS = 600_000  # of the search; past it, every character is a lexeme
 

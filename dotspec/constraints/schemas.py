@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from dotspec.constraints.budget import ITEMS, NESTING, TEXT, Budget, Walk, run
+from dotspec.constraints.patterns import loosened, measure_regex
+from dotspec.constraints.schema_size import DEFS, measure_schema
 from dotspec.errors import RequestError
-from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget, Walk, run
-from dotspec.sampling.patterns import loosened, measure_regex
-from dotspec.sampling.schema_size import DEFS, measure_schema
 
 _SUBSCHEMAS = {"items", "additionalItems", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _LOWER, _UPPER = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}

@@ -14,14 +14,14 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from dotspec.constraints.budget import ITEMS, NESTING, TEXT, Budget, LimitError
+from dotspec.constraints.gbnf import is_gbnf, read_gbnf
+from dotspec.constraints.lark import checked_lark
+from dotspec.constraints.lexemes import to_lark
+from dotspec.constraints.patterns import measure_regex
+from dotspec.constraints.schemas import prepared, unwrapped
 from dotspec.errors import RequestError
 from dotspec.kernels.shelter import doze
-from dotspec.sampling.budget import ITEMS, NESTING, TEXT, Budget, LimitError
-from dotspec.sampling.gbnf import is_gbnf, read_gbnf
-from dotspec.sampling.lark import checked_lark
-from dotspec.sampling.lexemes import to_lark
-from dotspec.sampling.patterns import measure_regex
-from dotspec.sampling.schemas import prepared, unwrapped
 
 _JSON_WHITESPACE = r" |\n[ \t]{0,24}"  # between two JSON tokens: a space, or a new line with its indent
 

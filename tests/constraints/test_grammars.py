@@ -9,9 +9,9 @@ import typing
 import pydantic
 import pytest
 
+from dotspec.constraints import lexemes
+from dotspec.constraints.grammars import compile_grammar, embedded
 from dotspec.errors import RequestError
-from dotspec.sampling import lexemes
-from dotspec.sampling.grammars import compile_grammar, embedded
 from tests.fixtures.random_grammars import fuzz, matches
 
 STRING = {"type": "string"}

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from dotspec.chat.scanner import WHITESPACE
-from dotspec.sampling.grammars import import_llguidance
+from dotspec.constraints.grammars import import_llguidance
 from dotspec.tokenizer import Tokenizer
 
 BLANK = WHITESPACE.encode()

@@ -1,1 +1,0 @@
-"""From logits to a token: the pick, and the constraints on it."""
