@@ -2,7 +2,7 @@
 
 Most tensors are only renamed. The exceptions follow llama.cpp, so that either engine opens the result:
 
-- llama: query and key rows are interleaved, because its rope turns adjacent pairs.
+- llama and smollm3: query and key rows are interleaved, because its rope turns adjacent pairs.
 - Qwen3.5: norms get the 1 that transformers adds at run time, `A_log` becomes -exp(A_log), and value heads are
   reordered so that head h reads key head h mod Hk. The MTP head becomes an extra block after the trunk.
 
@@ -24,6 +24,7 @@ from dotspec.errors import ModelError
 
 ARCHITECTURES = {  # by config.json's model_type
     "llama": "llama",
+    "smollm3": "smollm3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_5": "qwen35",
@@ -61,6 +62,7 @@ class Plan:
         self.tensors: list[Planned] = []
         self._left = {_TEXT_PREFIX.sub("", name): tensor for name, tensor in stored.items()}
         self._hybrid = self.architecture.startswith("qwen35")
+        self._is_llama = self.architecture in ("llama", "smollm3")
         tied = config.values.get("tie_word_embeddings")  # a multimodal model's outer setting wins
         self.config = config = config.merged("text_config")
         if config.values.get("hidden_act", "silu") != "silu" or config.values.get("use_sliding_window"):
@@ -102,6 +104,8 @@ class Plan:
         }
         if heads:
             self.keys["nextn_predict_layers"] = heads
+        if self.architecture == "smollm3":
+            self.keys["attention.rope_pattern"] = _rope_pattern(config, layers)
         if self._hybrid:
             interval = self.keys["full_attention_interval"] = [*recurrent, False].index(False) + 1
             if recurrent != [(layer + 1) % interval != 0 for layer in range(layers)]:
@@ -128,7 +132,7 @@ class Plan:
         queries, keys = self._heads * head, self._kv_heads * head
         gated = 2 if self._hybrid else 1  # each query head is followed by its output gate
         for part, size in (("q", gated * queries), ("k", keys)):
-            rows = self._interleaved(f"{source}.{part}_proj.weight", size) if self.architecture == "llama" else None
+            rows = self._interleaved(f"{source}.{part}_proj.weight", size) if self._is_llama else None
             self._linear(f"{source}.{part}_proj", f"{target}.attn_{part}", size, width, rows=rows)
             if self._hybrid or self.architecture == "qwen3":
                 self._norm(f"{source}.{part}_norm", f"{target}.attn_{part}_norm", head)
@@ -234,7 +238,7 @@ class Plan:
             self.keys["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
 
         kind = rope.values.get("rope_type", rope.values.get("type", "default"))
-        if kind == "llama3" and self.architecture == "llama":
+        if kind == "llama3" and self._is_llama:
             self.tensors.append(Planned("rope_freqs.weight", (turned // 2,), [_llama3_divisors(rope, base, turned)]))
         elif kind != "default":
             raise rope.refuse(f"rope scaling of type {kind!r} is not converted. Use a published GGUF of this model")
@@ -271,6 +275,15 @@ class Plan:
         found = self._left[source].shape
         if [n for n in found if n != 1] != [n for n in shape if n != 1] or found[-1:] != shape[-1:]:
             raise self.config.refuse(f"it gives {source} the shape {shape}, and the checkpoint has {found}")
+
+
+def _rope_pattern(config: Config, layers: int) -> list[bool]:
+    """Whether each layer has rope. Despite its name, `no_rope_layers` holds 1 for those that do."""
+    interval = config.size("no_rope_layer_interval", 4)
+    flags = config.values.get("no_rope_layers", [(layer + 1) % interval != 0 for layer in range(layers)])
+    if not isinstance(flags, list) or len(flags) < layers or not all(flag in (0, 1) for flag in flags):
+        raise config.refuse(f"no_rope_layers is {flags!r}; expected 0 or 1 for each of {layers} layers")
+    return [bool(flag) for flag in flags[:layers]]
 
 
 def _llama3_divisors(rope: Config, base: float, width: int) -> np.ndarray:

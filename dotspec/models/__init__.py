@@ -4,7 +4,7 @@ from dotspec.models.base import CHUNK, Feed, Model
 from dotspec.models.deepseek2 import DeepSeek2
 from dotspec.models.gemma4 import ASSISTANTS, Gemma4
 from dotspec.models.glm4moe import Glm4Moe
-from dotspec.models.llama import Llama, Qwen2, Qwen3, Qwen3Moe
+from dotspec.models.llama import Llama, Qwen2, Qwen3, Qwen3Moe, SmolLM3
 from dotspec.models.qwen3next import Qwen3Next
 from dotspec.models.qwen35_hybrid import Qwen35, Qwen35Moe
 
@@ -16,6 +16,7 @@ FAMILIES: dict[str, type[Model]] = {
     "deepseek2": DeepSeek2,
     "glm4moe": Glm4Moe,
     "llama": Llama,
+    "smollm3": SmolLM3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,

@@ -1,4 +1,4 @@
-"""The plain transformers: `llama`, `qwen2`, `qwen3` and `qwen3moe`."""
+"""The plain transformers: `llama`, `smollm3`, `qwen2`, `qwen3` and `qwen3moe`."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
 from dotspec.models.base import Model
 from dotspec.nn.experts import Experts
-from dotspec.nn.layers import Block, FeedForward, Layer, Linear, Norm, layer_value, read_attention
+from dotspec.nn.layers import Block, FeedForward, Layer, Linear, Norm, Rope, layer_value, read_attention
 from dotspec.nn.weights import Weights
 
 
@@ -26,6 +26,14 @@ class Llama(Model):
         dense = not weights.file.integer("expert_count", 0, minimum=0)
         weights.require(dense, "it has expert_count, and Mixtral-style experts are not supported")
         return FeedForward(weights, layer_value(weights, "feed_forward_length", index))
+
+
+class SmolLM3(Llama):
+    def read_block(self, weights: Weights, index: int, layout: Layout) -> Block:
+        block = super().read_block(weights, index, layout)
+        if not weights.file.per_layer("attention.rope_pattern", index + 1, int((index + 1) % 4 != 0))[index]:
+            block.mixer.rope = Rope(weights, 0, 2)  # type: ignore[attr-defined]
+        return block
 
 
 class Qwen2(Llama):

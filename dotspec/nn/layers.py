@@ -108,7 +108,7 @@ class Rope:
         return factor
 
     def __call__(self, tape: Tape, x: np.ndarray) -> np.ndarray:
-        return rotate(tape, x, self.frequencies, self.adjacent)
+        return rotate(tape, x, self.frequencies, self.adjacent) if self.width else x
 
 
 def head_width(weights: Weights, key: str, default: int | None = None) -> int:

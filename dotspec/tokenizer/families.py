@@ -77,7 +77,8 @@ _BY_NAMES = {
     ("qwen35",): Family(splits=_words(r"\p{L}\p{M}", r"\p{N}")),
     ("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"): Family(splits=_words(r"\p{L}", r"\p{N}")),
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): replace(_LLAMA3, whole_words=True, add_bos=True),
-    ("smaug-bpe", "dbrx"): _LLAMA3,
+    ("smaug-bpe",): replace(_LLAMA3, whole_words=True),  # llama.cpp's name for Llama 3's without a BOS, as in SmolLM3
+    ("dbrx",): _LLAMA3,
     ("glm4", "chatglm-bpe"): replace(_LLAMA3, whole_words=True, end_texts=("<|user|>", "<|observation|>")),
     ("smollm", "starcoder", "refact", "codeshell", "command-r", "exaone", "minerva-7b"): Family(
         splits=(r"\p{N}", _GPT2)

@@ -29,6 +29,7 @@ CONFIGS = HYBRIDS | {
     "llama": checkpoints.config("llama"),
     "llama-3": checkpoints.config("llama", rope_scaling=LLAMA3_ROPE, tie_word_embeddings=True),
     "llama-biases": checkpoints.config("llama", attention_bias=True),
+    "smollm3": checkpoints.config("smollm3", num_hidden_layers=5, pad_token_id=0),
     "qwen3": checkpoints.config("qwen3"),
     "qwen2": checkpoints.config("qwen2", head_dim=16),
 }
