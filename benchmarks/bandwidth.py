@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from dotspec.kernels.compiler import Kernel
+from dotspec.kernels.kernel import Kernel
 from dotspec.kernels.simd import LANES, Floats, keep_rolled, load, maximum, prefetcher, splat, store
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 

@@ -13,7 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "dotspec"
 
 # A module or package may import only those before it.
 ORDER = """
-    errors options results inputs
+    errors folders options results inputs
     gguf_header gguf_ollama gguf_loader kernels kv_cache nn mtp_head tokenizer models
     sampler chat constraints drafters decoders
     convert hub engine __init__

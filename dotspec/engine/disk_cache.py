@@ -22,7 +22,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from dotspec.errors import RequestError
-from dotspec.kernels.compiler import build_name
+from dotspec.kernels.cache import build_name
 from dotspec.kernels.tape import aligned_zeros
 
 MOST_FILES = 8192  # each save lists them all

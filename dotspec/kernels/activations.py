@@ -14,8 +14,8 @@ from llvmlite import ir
 from numba import float32, int16, int32, types
 from numba.core import cgutils
 
-from dotspec.kernels.compiler import Rows, kernel, row, share
 from dotspec.kernels.dot import SUMS_PAIRS
+from dotspec.kernels.kernel import Rows, kernel, row, share
 from dotspec.kernels.simd import (
     LANES,
     ROUNDER,

@@ -20,7 +20,7 @@ from llvmlite import ir
 from numba import types
 
 from dotspec.kernels import softmax
-from dotspec.kernels.compiler import Rows, kernel, row, share
+from dotspec.kernels.kernel import Rows, kernel, row, share
 from dotspec.kernels.simd import (
     LANES,
     Builder,

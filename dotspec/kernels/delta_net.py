@@ -17,8 +17,8 @@ import math
 
 import numpy as np
 
-from dotspec.kernels.compiler import Rows, kernel, row, share
 from dotspec.kernels.elementwise import sigmoid_twin
+from dotspec.kernels.kernel import Rows, kernel, row, share
 from dotspec.kernels.simd import (
     LANES,
     Floats,

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from dotspec.kernels.compiler import Rows, kernel, row, share
+from dotspec.kernels.kernel import Rows, kernel, row, share
 from dotspec.kernels.simd import LANES, Floats, Words, fma, lane_sum, load_some, sigmoid, splat, store_some
 from dotspec.kernels.spans import Spans, span_at
 from dotspec.kernels.tape import Tape

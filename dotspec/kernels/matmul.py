@@ -19,11 +19,11 @@ import gguf
 import numpy as np
 
 from dotspec.kernels.activations import OFFSET, PAIRS, RECORD_SIZE, SCALE, SUMS, make_records
-from dotspec.kernels.compiler import Kernel, Rows, row
 from dotspec.kernels.dot import dot_product, halved_dot_product, two_row_dot_product
 from dotspec.kernels.fields import Group, Half, join
 from dotspec.kernels.formats import Format
 from dotspec.kernels.isa import ISA
+from dotspec.kernels.kernel import Kernel, Rows, row
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.settings import Reading
 from dotspec.kernels.simd import (

@@ -14,8 +14,8 @@ import gguf
 import numpy as np
 
 from dotspec.gguf_loader import Tensor
-from dotspec.kernels.compiler import kernel, share
 from dotspec.kernels.formats import FORMATS
+from dotspec.kernels.kernel import kernel, share
 from dotspec.kernels.simd import LANES, Bytes, load_int, load_short, prefetch, store
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 

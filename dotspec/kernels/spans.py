@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dotspec.kernels.compiler import reader
+from dotspec.kernels.kernel import reader
 from dotspec.kernels.simd import Words, jit
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from dotspec.kernels.compiler import Kernel
+from dotspec.kernels.kernel import Kernel
 from dotspec.kernels.settings import Tuning
 from dotspec.kernels.shelter import sheltered
 from dotspec.kernels.spans import Span, Spans

@@ -19,7 +19,7 @@ from typing import TypeVar
 import numpy as np
 
 from dotspec.gguf_loader import Tensor
-from dotspec.kernels import compiler
+from dotspec.kernels import cache
 from dotspec.kernels.formats import Format
 from dotspec.kernels.matmul import matmul
 from dotspec.kernels.matrix import Matrix
@@ -61,17 +61,17 @@ def tune(backend: Backend, matrices: Sequence[Matrix], memory: int) -> None:
     best = trial.best()
     if share() >= IDLE:
         backend.tuning = best
-        compiler.write_cache(name, json.dumps([time.time(), *best]).encode())
+        cache.write(name, json.dumps([time.time(), *best]).encode())
 
 
 def forget() -> None:
     """Have the next load time the settings again."""
-    compiler.remove_cached("tuning_*")
+    cache.remove("tuning_*")
 
 
 def _kept(name: str) -> tuple[float, Tuning]:
     """When the kept choice was made, and the choice."""
-    if (stored := compiler.read_cache(name)) is None:
+    if (stored := cache.read(name)) is None:
         return 0, Tuning()
     made, one_row, more_rows, huge_pages, timed = json.loads(stored)
     return made, Tuning(Reading(*one_row), Reading(*more_rows), huge_pages, timed)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from dotspec.kernels import compiler, tuner
+from dotspec.kernels import cache, tuner
 from dotspec.kernels.formats import FORMATS
 from dotspec.kernels.matrix import resident
 from dotspec.kernels.settings import Reading, Tuning
@@ -36,7 +36,7 @@ def machine(monkeypatch, tmp_path):
         tuner.tune(backend := Backend(threads), [weights(megabytes)], memory)
         return backend.tuning
 
-    monkeypatch.setattr(compiler, "_cache_folders", lambda: [tmp_path])
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
     monkeypatch.setattr(tuner.Trial, "seconds", seconds)
     monkeypatch.setattr(tuner, "HEAT_SECONDS", 0)
     monkeypatch.setattr(tuner, "_share_of_cores", lambda threads: lambda: machine.share)
