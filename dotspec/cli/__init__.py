@@ -24,7 +24,8 @@ def _run(arguments: Sequence[str] | None) -> int:
 
     terminal.prepare()
     try:
-        app(arguments, prog_name="dotspec")
+        with terminal.showing_log():
+            app(arguments, prog_name="dotspec")
     except SystemExit as done:  # typer ends every run this way, also when the reader of a pipe has left
         return int(done.code or 0)
     except (DotspecError, OSError) as error:

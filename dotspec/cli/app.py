@@ -16,6 +16,7 @@ from dotspec.cli.inspect import inspect
 from dotspec.cli.perplexity import perplexity
 from dotspec.cli.run import run
 from dotspec.cli.serve import serve
+from dotspec.cli.store import list_store, pull, rm
 from dotspec.cli.train_head import train_head
 
 app = typer.Typer(
@@ -24,8 +25,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, run, chat, batch, inspect, bench, perplexity, convert, train_head, serve):
-    app.command()(with_groups(command))
+for command in (demo, run, chat, batch, serve, pull, list_store, rm, inspect, bench, perplexity, convert, train_head):
+    app.command("list" if command is list_store else None)(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

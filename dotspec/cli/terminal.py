@@ -7,6 +7,7 @@ a pipe, which may well end at a terminal. rich adds the styles, and never reads 
 import contextlib
 import io
 import json
+import logging
 import os
 import re
 import sys
@@ -38,6 +39,26 @@ def prepare() -> None:
             stream.reconfigure(encoding="utf-8" if is_legacy else None, errors="backslashreplace")
     out, err = (Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True))
     _unfinished = None
+
+
+@contextlib.contextmanager
+def showing_log() -> Iterator[None]:
+    """What the library logs, such as a download, becomes notes."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            note(self.format(record), "dim" if record.levelno < logging.WARNING else "")
+
+    logger = logging.getLogger("dotspec")
+    handler = Handler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def printable(text: str) -> str:
@@ -89,11 +110,11 @@ def write_json(value: Any) -> None:
     write(json.dumps(value, indent=2) + "\n")  # all ASCII, so exact in any encoding
 
 
-def write_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
-    """With a header, figures under their titles. Without, a label and its text on each row."""
+def write_table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), figures: int = sys.maxsize) -> None:
+    """Each row starts with a label. Under a header, the next columns hold `figures`, which are aligned right."""
     table = Table(box=None, show_header=bool(header), pad_edge=False)
     for index, title in enumerate(header or ("", "")):
-        is_figure = bool(header and index)
+        is_figure = bool(header) and 0 < index <= figures
         table.add_column(printable(title), justify="right" if is_figure else "left", overflow="fold")
     for label, *cells in rows:
         table.add_row(Text(printable(label), "" if header else "bold"), *(Text(printable(cell)) for cell in cells))

@@ -4,7 +4,6 @@ source.py finds the folder and checkpoint.py reads it. families.py says which te
 carries the tokenizer over, and writer.py streams the result to disk.
 """
 
-from dotspec.convert.source import download_checkpoint
 from dotspec.convert.writer import QUANTS, convert
 
-__all__ = ["QUANTS", "convert", "download_checkpoint"]
+__all__ = ["QUANTS", "convert"]

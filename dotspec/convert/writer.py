@@ -18,7 +18,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from dotspec.convert.checkpoint import read_config, read_json, read_tensors
 from dotspec.convert.families import Plan, Planned
-from dotspec.convert.source import find_checkpoint
+from dotspec.convert.source import open_checkpoint
 from dotspec.convert.vocabulary import tokenizer_keys
 from dotspec.errors import ModelError, RequestError
 
@@ -51,18 +51,18 @@ def convert(
         raise RequestError(f"Cannot convert to {quant}: choose {', '.join(QUANTS)}. llama-quantize makes the others.")
     try:
         _check_free(out, overwrite)
-        folder = find_checkpoint(source)
-        plan = Plan(read_config(folder), read_tensors(folder))
-        keys = {
-            "general.name": _model_name(folder),
-            "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant}"]),
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **_sampling_keys(folder),
-            **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
-            **tokenizer_keys(folder, plan.config, plan.vocab),
-        }
-        with _whole_or_nothing(out, overwrite) as file:
-            _write(file, plan, keys, GGMLQuantizationType[quant], progress or (lambda done, total: None))
+        with open_checkpoint(source) as folder:
+            plan = Plan(read_config(folder), read_tensors(folder))
+            keys = {
+                "general.name": _model_name(folder),
+                "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant}"]),
+                "general.quantization_version": gguf.GGML_QUANT_VERSION,
+                **_sampling_keys(folder),
+                **{f"{plan.architecture}.{key}": value for key, value in plan.keys.items()},
+                **tokenizer_keys(folder, plan.config, plan.vocab),
+            }
+            with _whole_or_nothing(out, overwrite) as file:
+                _write(file, plan, keys, GGMLQuantizationType[quant], progress or (lambda done, total: None))
     except OSError as error:
         raise ModelError(f"Cannot convert {source} to {out}: {error}. Check permissions and free space.") from error
     return out

@@ -1,5 +1,6 @@
-"""From a model's name to its file."""
+"""From a model's name to its file, and the store in which downloads, conversions and trained heads are kept."""
 
-from dotspec.hub.names import FABLE, companion, resolve, short_name
+from dotspec.hub.heads import head_path, stored_heads
+from dotspec.hub.names import FABLE, companion, fetch, is_hub_name, resolve, short_name, stored
 
-__all__ = ["FABLE", "companion", "resolve", "short_name"]
+__all__ = ["FABLE", "companion", "fetch", "head_path", "is_hub_name", "resolve", "short_name", "stored", "stored_heads"]

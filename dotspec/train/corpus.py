@@ -1,10 +1,13 @@
 """A head's training text on disk: a file for each chat, read only while it is used.
 
-The folder is a cache. Deleting it loses no head, and the next run writes new text.
+The folder is a cache. Deleting it loses no head, and the next run writes new text. The chats may hold the user's own
+documents, so only their owner can read them.
 """
 
 from __future__ import annotations
 
+import contextlib
+import os
 import secrets
 import zlib
 from pathlib import Path
@@ -23,7 +26,11 @@ def row_type(dim: int) -> np.dtype:
 class Corpus:
     def __init__(self, folder: Path, dim: int, source: str) -> None:
         """`source` says where the chats come from. Those in the folder that came from elsewhere are dropped."""
-        self.folder, self.row, self.tag = folder, row_type(dim), f"{zlib.crc32(source.encode()):08x}"
+        self.folder = folder
+        self.row = row_type(dim)
+        self.tag = f"{zlib.crc32(source.encode()):08x}"
+        with contextlib.suppress(OSError):  # it may not exist yet, and some file systems have no permissions
+            folder.chmod(0o700)
         for path in folder.glob("*.chat"):
             if not path.name.startswith(self.tag) or path.stat().st_size < 4 * self.row.itemsize:
                 path.unlink()
@@ -44,10 +51,19 @@ class Corpus:
     def add(self, chat: np.ndarray, budget: int) -> None:
         """The oldest chats make way, so that all fit in so many bytes."""
         while self.paths and self.size + chat.nbytes > budget:
-            self.size -= self.paths[0].stat().st_size
-            self.paths.pop(0).unlink()
-        self.folder.mkdir(parents=True, exist_ok=True)
+            self._drop_oldest()
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
         path = self.folder / f"{self.tag}-{secrets.token_hex(8)}.chat"
-        path.write_bytes(chat.tobytes())
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(chat.tobytes())
         self.paths.append(path)
         self.size += chat.nbytes
+
+    def clear(self) -> None:
+        while self.paths:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        path = self.paths.pop(0)
+        self.size -= path.stat().st_size
+        path.unlink()

@@ -15,9 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
+from dotspec import hub
 from dotspec.engine import Engine, load
 from dotspec.engine.loading import Source
 from dotspec.errors import DotspecError, RequestError
+from dotspec.gguf_loader import GGUFFile
+from dotspec.hub.heads import text_folder
+from dotspec.locks import exclusive
 from dotspec.models.trained_head import Card
 from dotspec.options import whole_number
 from dotspec.train import timing
@@ -33,7 +37,7 @@ WRITING = 0.7  # the share of the time, until both speeds are known
 FIRST_TURN, HELD_OUT, VERDICT = 0.06, 0.06, 0.06  # shares of a run; the first turn soon leaves a head to fall back on
 HELD_OUT_CHATS, VERDICT_SECONDS = 32, 45  # at most
 FEWEST_TOKENS = 4096  # that the disk must have room for
-SAVE_SECONDS, TELL_SECONDS = 120, 1
+SAVE_SECONDS, REPORT_SECONDS = 120, 1
 PAYS = 1.05  # a smaller speed-up is lost in the noise
 
 
@@ -46,6 +50,7 @@ class Report:
     tokens: int  # of training text on disk
     acceptance: list[float]  # of the saved head, on held-out chats: the share of rounds that accept each draft
     speedup: float | None = None  # of the head alone, over plain decoding
+    path: Path | None = None  # of the head
 
     @property
     def pays(self) -> bool:
@@ -54,7 +59,7 @@ class Report:
 
 def train_head(
     model: Source,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     minutes: float = 30,
     *,
     prompts: Material = None,
@@ -64,27 +69,35 @@ def train_head(
     force: bool = False,
     progress: Callable[[Report], object] | None = None,
 ) -> Report:
-    """Train an MTP head for `model`, or go on training the one in `out`. docs/HEADS.md describes the arguments."""
+    """Train an MTP head for `model`, or go on training the one in `out`. docs/HEADS.md describes the arguments.
+
+    Without `out` the head goes into the store, where `load` finds it.
+    """
     if isinstance(minutes, bool) or not isinstance(minutes, numbers.Real) or not 0 < minutes < math.inf:
         raise RequestError(f"minutes must be a number above 0, not {minutes!r}.")
-    if not isinstance(out, str | os.PathLike) or not (progress is None or callable(progress)):
+    if not isinstance(out, str | os.PathLike | None) or not (progress is None or callable(progress)):
         raise RequestError("out must be a file's name, and progress a function.")
-    budget, own, out = whole_number("disk_mb", disk_mb, 1) * 10**6, own_tasks(prompts, text), Path(out).expanduser()
-    if out.exists() and not out.is_file():
-        raise RequestError(f"{out} is a folder or a device. Name the file to write, such as head.gguf.")
-    earlier = read_head(out) if out.exists() and not force else None
+    budget = whole_number("disk_mb", disk_mb, 1) * 10**6
+    own = own_tasks(prompts, text)
+    path = None if out is None else Path(out).expanduser()
+    if path and path.exists() and not path.is_file():
+        raise RequestError(f"{path} is a folder or a device. Name the file to write, such as head.gguf.")
+    if path and path.exists() and not force:
+        read_head(path)  # refuses any other kind of file, before a download
     if importlib.util.find_spec("torch") is None:
         raise DotspecError("Training needs the train extra: pip install 'dotspec[train]'.")
 
-    with load(model, mtp=False, threads=threads, cache_bytes=0) as engine:  # a download is not on the clock
-        run = _Run(engine, out, earlier, own, budget, 60 * minutes, progress or (lambda report: None))
-        run.train()
-        timed = run.held_out_prompts()
-    del run.writer  # and with it the weights, before they are loaded again
-    run.tell("timing", now=True)
-    with load(model, head=out, threads=threads, cache_bytes=0) as engine:
-        speedup = timing.speedup(engine, timed, run.end)
-    return Report("done", monotonic() - run.started, run.text.tokens, run.card.acceptance, speedup)
+    path = path or hub.head_path(GGUFFile(hub.resolve(model)))
+    with exclusive(path):
+        with load(model, draft=None, head=None, mtp=False, threads=threads, cache_bytes=0) as engine:
+            run = _Run(engine, path, force, own, budget, 60 * minutes, progress or (lambda report: None))
+            run.train()
+            timed = run.held_out_prompts()
+        del run.writer  # and with it the weights, before they are loaded again
+        run.report("timing", now=True)
+        with load(model, draft=None, head=path, threads=threads, cache_bytes=0) as engine:
+            speedup = timing.speedup(engine, timed, run.end)
+    return Report("done", monotonic() - run.started, run.text.tokens, run.card.acceptance, speedup, path)
 
 
 class _Run:
@@ -92,20 +105,25 @@ class _Run:
         self,
         engine: Engine,
         out: Path,
-        earlier: tuple[Card, Arrays] | None,
+        force: bool,
         own: list[Task],
         budget: int,
         seconds: float,
         progress: Callable[[Report], object],
     ) -> None:
-        self.engine, self.out, self.own, self.seconds, self.progress = engine, out, own, seconds, progress
-        self.started = self.told = monotonic()
+        self.engine = engine
+        self.out = out
+        self.own = own
+        self.seconds = seconds
+        self.progress = progress
+        self.started = self.reported = monotonic()
         self.end = self.started + seconds
-        fresh = Card.describe(engine.model)
-        self.card = earlier[0] if earlier else fresh
-        self.weights = earlier[1] if earlier else None
+        fresh = self.card = Card.describe(engine.model)
+        self.weights: Arrays | None = None
         if out.exists() and out.samefile(engine.model.weights.file.path):
             raise RequestError(f"{out} is the model itself. Name another file for its head.")
+        if out.exists() and not force:
+            self.card, self.weights = read_head(out)
         if self.card.model_weights != fresh.model_weights:
             raise RequestError(
                 f"{out} was trained on another file, {self.card.model_name}, so training cannot go on with this one. "
@@ -118,9 +136,14 @@ class _Run:
                     f"Prompt {number} is too long to train on: the limit is {self.writer.longest:,} tokens."
                 )
 
-        folder, dim = out.with_name(f"{out.name}.text"), engine.model.dim
+        folder = text_folder(out)
+        dim = engine.model.dim
         self.text = Corpus(folder / "training", dim, fresh.model_weights)
         self.held_out = Corpus(folder / "held-out", dim, f"{fresh.model_weights} {zlib.crc32(repr(own).encode())}")
+        # A new head learns only what it is given. Held-out chats are left only by a run with the same material.
+        if force or (self.weights is None and not self.held_out):
+            self.text.clear()
+            self.held_out.clear()
         self.budget = self._room(budget, row_type(dim).itemsize)
 
     def train(self) -> None:
@@ -170,7 +193,7 @@ class _Run:
             with contextlib.closing(writer.write(chats)) as passes:
                 for taught in passes:
                     keep()
-                    self.tell("writing")
+                    self.report("writing")
                     if tokens * corpus.row.itemsize >= budget or (
                         monotonic() > started + seconds and (corpus or taught >= 128)
                     ):
@@ -187,7 +210,7 @@ class _Run:
         from dotspec.train.fitting import Fitter
 
         card = self.card
-        self.tell("training", now=True)
+        self.report("training", now=True)
         fitter = Fitter(self.engine.model, self.text, None if afresh else self.weights, card.favourites)
         # A head that has had more training than this turn adds is moved more gently.
         adding = max(end - monotonic(), 1e-3)
@@ -199,7 +222,7 @@ class _Run:
             if not unless_worse or sum(acceptance) > sum(card.acceptance) - 0.01:
                 self.weights, card.favourites, card.acceptance = fitter.arrays, fitter.favourites.tolist(), acceptance
             self._save()
-            self.tell("training", now=True)
+            self.report("training", now=True)
             return monotonic() - began
 
         end -= save(unless_worse=afresh and self.weights is not None)  # the held-out chats may be new
@@ -209,7 +232,7 @@ class _Run:
                 left = max(end - now, 0) / max(end - begun, 1e-3)
                 card.tokens_trained += fitter.step(gentleness * min(1, 1.3 * left + 0.02))
                 card.training_seconds += monotonic() - now
-                self.tell("training")
+                self.report("training")
                 if now - saved > SAVE_SECONDS:
                     saved = now + save()
         finally:  # also on Ctrl-C
@@ -219,10 +242,11 @@ class _Run:
         tasks = itertools.islice(Prompts(self.own, held_out=True, seed=1), 48)
         return list(filter(None, (self.writer.render(task) for task in tasks if task.kind == "ask")))
 
-    def tell(self, stage: str, now: bool = False) -> None:
-        if now or monotonic() - self.told > TELL_SECONDS:
-            self.told = monotonic()
-            self.progress(Report(stage, self.told - self.started, self.text.tokens, self.card.acceptance))
+    def report(self, stage: str, now: bool = False) -> None:
+        if now or monotonic() - self.reported > REPORT_SECONDS:
+            self.reported = monotonic()
+            seconds = self.reported - self.started
+            self.progress(Report(stage, seconds, self.text.tokens, self.card.acceptance, path=self.out))
 
     def _save(self) -> None:
         if self.weights is not None:
@@ -230,7 +254,6 @@ class _Run:
 
     def _room(self, budget: int, row_size: int) -> int:
         """The bytes that the text may fill: the budget, or half of the disk's free space if that is less."""
-        self.out.parent.mkdir(parents=True, exist_ok=True)
         dim = self.engine.model.dim
         head = 2 * (2 * dim + 8000) * dim  # two files while it saves
         free = shutil.disk_usage(self.out.parent).free + self.text.size + self.held_out.size - head

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
+from huggingface_hub import snapshot_download
 
 import dotspec
 from dotspec.cli import main
 from dotspec.convert import convert
-from dotspec.convert.source import find_checkpoint
 from tests.fixtures import checkpoints, llama_cpp_runner, reference
 from tests.fixtures.comparing import FLOAT_LIMIT, INT8_LIMIT, error
 
@@ -109,9 +109,13 @@ def test_llama_cpp_drafts_with_the_head(tmp_path, name):
     assert error(drafted, original_head_logits(tmp_path, HYBRIDS[name])[-1:]) < FLOAT_LIMIT
 
 
+def small_checkpoint():
+    return Path(snapshot_download(SMALL, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"]))
+
+
 @pytest.mark.download
 def test_smollm_has_the_ids_of_its_own_tokenizer():
-    theirs = tokenizers.Tokenizer.from_file(str(find_checkpoint(SMALL) / "tokenizer.json"))
+    theirs = tokenizers.Tokenizer.from_file(str(small_checkpoint() / "tokenizer.json"))
     texts = [
         "<|im_start|>user\nWhat's 1234 + 56.7?<|im_end|>\n",
         "def f(x):\n\n\treturn  x ** 2   # isn't it?\r\n",
@@ -126,13 +130,13 @@ def test_smollm_has_the_ids_of_its_own_tokenizer():
 def test_smollm_logits_match_transformers():
     with dotspec.load(f"hf:{SMALL}:F16") as engine:
         tokens = engine.tokenizer.encode("<|im_start|>user\nWhy is the sky blue? Answer in 2 lines.<|im_end|>\n")
-        assert np.abs(engine.logits(tokens) - original_logits(find_checkpoint(SMALL), tokens)).max() < 0.05
+        assert np.abs(engine.logits(tokens) - original_logits(small_checkpoint(), tokens)).max() < 0.05
 
 
 @pytest.mark.download
 @pytest.mark.oracle
 def test_smollm_perplexity_is_within_a_percent_of_transformers(capsys):
-    file, folder = Path(__file__).parents[2] / "LICENSE", find_checkpoint(SMALL)
+    file, folder = Path(__file__).parents[2] / "LICENSE", small_checkpoint()
     ids = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(file.read_text()).ids
     tokens = pytest.importorskip("torch").tensor([ids])
     theirs = load_original(folder)(tokens, labels=tokens).loss.exp().item()

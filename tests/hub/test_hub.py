@@ -1,111 +1,20 @@
 """Names become files. The hub is a stand-in on loopback, reached through the real huggingface_hub client."""
 
-import hashlib
-import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from dotspec.convert import convert
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.hub import FABLE, companion, resolve, short_name
 from tests.fixtures import checkpoints
-
-SPLIT = [f"BF16/M-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
-PUBLISHED = [
-    "README.md", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M.q8_0.gguf", "M-F16.gguf", "M-IQ4_XS.gguf",
-    *SPLIT, "mmproj-F16.gguf", "M-imatrix.gguf", "mtp-M-Q4_0.gguf", "mtp-M-Q8_0.gguf", "mtp-M-F16.gguf",
-    "dflash-M-Q8_0.gguf", "dspark-M-BF16.gguf", "eagle3-M-Q4_K_M.gguf",
-]  # fmt: skip
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        revision, _, name = path.removeprefix("/owner/repo/resolve/").partition("/")
-        is_listing = path.startswith("/api/models/owner/repo")
-        if is_listing:
-            revision = unquote(path.partition("/revision/")[2]) or "main"
-        elif not path.startswith("/owner/repo/resolve/"):
-            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if refusal := hub.refusals.get("listing" if is_listing else "files"):
-            return self.reply(refusal[0], b"", {"X-Error-Code": refusal[1]})
-        commit = hub.tags.get(revision, revision)
-        hub.commits[hub.commit] = dict(hub.files)
-        if (commit := hub.commit if commit == "main" else commit) not in hub.commits:
-            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        if is_listing:
-            siblings = [{"rfilename": name} for name in hub.commits[commit]]
-            return self.reply(200, json.dumps({"id": "owner/repo", "sha": commit, "siblings": siblings}).encode())
-        if self.command == "GET":
-            hub.sent.append(name)
-            hub.files |= hub.pushed_meanwhile
-        content = hub.commits[commit][name]
-        self.reply(200, content, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=()):
-        self.send_response(status)
-        for key, value in {"Content-Length": str(len(body)), **dict(headers)}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    """One repository, owner/repo."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url, self.files, self.sent = f"http://127.0.0.1:{self.server_port}", {}, []
-        self.commits, self.tags, self.refusals, self.pushed_meanwhile = {}, {}, {}, {}
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    @property
-    def commit(self):
-        return hashlib.sha1(repr(self.files).encode()).hexdigest()
-
-    def publish(self, names):
-        self.files = {name: name.encode() for name in names}
-
-    def publish_checkpoint(self, folder, config):
-        self.files = {path.name: path.read_bytes() for path in checkpoints.write(folder, config, shards=2).iterdir()}
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = Hub()
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    server.publish(PUBLISHED)
-    yield server
-    server.stop()
+from tests.hub.stand_in import PUBLISHED, SPLIT
 
 
 def test_local_names(tmp_path, monkeypatch):
@@ -281,6 +190,10 @@ def test_safetensors_are_converted_once(hub, tmp_path):
     assert resolve("hf:owner/repo:q8_0") == path
     assert convert("hf:owner/repo", tmp_path / "out.gguf").read_bytes() == path.read_bytes()
 
+    assert [file for file in tmp_path.glob("[ah]*/**/*") if file.is_file() and file.name != "main"] == [path]
+
+    for name in hub.files:
+        hf_hub_download("owner/repo", name)  # another program's
     hub.stop()
     assert GGUFFile(resolve("hf:owner/repo:F16")).tensor("output.weight").type.name == "F16"
     shutil.rmtree(tmp_path / "hub")
@@ -292,3 +205,4 @@ def test_unknown_architecture_is_refused_before_its_weights_are_fetched(hub, tmp
     with pytest.raises(ModelError, match="mamba"):
         resolve("hf:owner/repo")
     assert not any(name.endswith(".safetensors") for name in hub.sent)
+    assert not list(tmp_path.glob("assets/**/*.json"))

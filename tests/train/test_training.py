@@ -6,14 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import dotspec
-from dotspec import RequestError
+from dotspec import RequestError, hub
 from dotspec.cli import main
+from dotspec.gguf_loader import GGUFFile
 from dotspec.models.trained_head import Card
 from dotspec.train import Report, train_head
 from dotspec.train.corpus import Corpus, row_type
@@ -157,5 +159,45 @@ def test_too_little_disk_and_another_models_head_are_refused_before_any_work(zoo
 )
 def test_the_command_says_plainly_whether_the_head_pays(tmp_path, monkeypatch, capsys, speedup, said):
     (out := tmp_path / "head.gguf").touch()
-    monkeypatch.setattr("dotspec.train.train_head", lambda *_, **__: Report("done", 1, 1, [0.5], speedup))
+    monkeypatch.setattr("dotspec.train.train_head", lambda *_, **__: Report("done", 1, 1, [0.5], speedup, out))
     assert main(["train-head", "fable", str(out)]) == 0 and said in capsys.readouterr().out
+
+
+def texts(folder):
+    """What the chats in a folder say. The synthetic vocabulary's first tokens are the bytes."""
+    chats = (np.fromfile(path, row_type(64))["token"] for path in folder.rglob("*.chat"))
+    return b"".join(bytes(chat[chat < 256].tolist()) for chat in chats)
+
+
+@pytest.mark.parametrize("restart", ["force", "delete the head"])
+def test_own_text_is_private_and_a_new_head_does_not_learn_it(zoo, tmp_path, restart):
+    model, out = zoo.path("llama"), tmp_path / "head.gguf"
+    train_head(model, out, text=[f"{number}: 4417 1234" * 3 for number in range(60)], **BRIEF)
+    assert b"4417 1234" in texts(tmp_path)
+    if sys.platform != "win32":
+        assert not [path for path in tmp_path.glob("head.gguf.text/*/**/*") if path.stat().st_mode & 0o077]
+    if restart != "force":
+        out.unlink()
+    train_head(model, out, force=restart == "force", **BRIEF)
+    assert texts(tmp_path) and b"4417 1234" not in texts(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such permissions")
+def test_text_that_others_could_read_is_kept_and_made_private(tmp_path):
+    (folder := tmp_path / "training").mkdir(0o755)
+    (folder / f"{zlib.crc32(b'digest'):08x}-0123456789abcdef.chat").write_bytes(bytes(5 * (69 + 2 * 64)))
+    assert Corpus(folder, 64, "digest").tokens == 5 and folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_head_goes_into_the_store_and_a_second_run_on_it_is_refused(zoo, tmp_path, monkeypatch):
+    def train_again(report):
+        if not refused:
+            with pytest.raises(RequestError, match="Another run"):
+                train_head(model, force=True, **BRIEF)
+            refused.append(report.path)
+
+    model, refused = zoo.path("llama"), []
+    monkeypatch.setenv("DOTSPEC_HOME", str(tmp_path))
+    report = train_head(model, progress=train_again, **BRIEF)
+    assert hub.stored_heads(GGUFFile(model)) == [report.path] == refused
+    assert sorted(path.suffix for path in (tmp_path / "heads").iterdir()) == [".gguf", ".text"]
