@@ -12,6 +12,14 @@ settings.register_profile(
 settings.load_profile("dotspec")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def empty_store(tmp_path_factory):
+    """A head that the developer has trained must not draft in a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOTSPEC_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return Zoo(tmp_path_factory.mktemp("zoo"))

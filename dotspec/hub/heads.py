@@ -1,21 +1,18 @@
 """Trained heads in the store. They take hours to make, so they lie in the user's data folder, and not in a cache."""
 
 import contextlib
-import os
 import re
 from pathlib import Path
 
-import platformdirs
-
 from dotspec.errors import ModelError
+from dotspec.folders import data_folder
 from dotspec.gguf_loader import GGUFFile
 
 PREFIX = "head:"
 
 
 def folder() -> Path:
-    chosen = os.environ.get("DOTSPEC_HOME")
-    return Path(chosen or platformdirs.user_data_dir("dotspec", appauthor=False)).expanduser() / "heads"
+    return data_folder() / "heads"
 
 
 def named(name: str) -> Path:
