@@ -41,6 +41,12 @@ _SCALARS: dict[int, str] = {  # codes that mean the same to `struct` and NumPy
     GGUFValueType.BOOL: "<?",
 }
 
+# The types of ggml that the `gguf` package does not list, being retired or newer.
+_OTHER_TYPES = {
+    4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
+    36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8", 42: "Q2_0", 43: "F8_E4M3",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class TensorEntry:
@@ -208,7 +214,7 @@ class _Reader:
         shape = tuple(reversed([self.scalar("<Q") for _ in range(axes)])) or (1,)
         code, offset = self.scalar("<I"), self.scalar("<Q")
         if code not in GGML_QUANT_SIZES:
-            raise unsupported_type(self.path, name, f"number {code}")
+            raise unsupported_type(self.path, name, _OTHER_TYPES.get(code, f"number {code}"))
         kind = GGMLQuantizationType(code)
         block_values, block_bytes = GGML_QUANT_SIZES[kind]
         if 0 in shape or shape[-1] % block_values:

@@ -6,48 +6,31 @@ it. The loader also says where the trunk ends and the MTP head begins: the head 
 last layer, marked by their `nextn.*` tensors.
 """
 
-import ctypes
 import hashlib
 import math
-import mmap
 import os
 import re
 import reprlib
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType
 
 from dotspec import gguf_ollama
 from dotspec.errors import ModelError
 from dotspec.gguf_header import read_header, unsupported_type
+from dotspec.gguf_tensor import Mapping, Tensor, can_decode
 
+ASSISTANTS = ("gemma4-assistant", "gemma4_assistant")  # Gemma 4's drafter, in llama.cpp's dialect and a fork's
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 MAX_BLOCKS = 4096  # far above any model, and small enough to loop over
-FEW_ROWS, RECENT_BYTES = 8, 8 << 20  # a read of so few rows goes through a cache of this size
-
-# os.pread would give up the GIL for each row, and beside a busy thread wait 5 ms to get it back.
-_PREAD = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64)
-_pread = _PREAD(("pread", ctypes.PyDLL(None))) if hasattr(os, "pread") else None
 
 _REQUIRED: Any = object()
 _BLOCK_TENSOR = re.compile(r"blk\.(\d+)\.(nextn\.)?")
 _HEAD_TENSORS = ("nextn.eh_proj.weight", "nextn.enorm.weight", "nextn.hnorm.weight", "attn_norm.weight")
-_PLAIN_TYPES = {
-    GGMLQuantizationType.F16: np.float16,
-    GGMLQuantizationType.F32: np.float32,
-    GGMLQuantizationType.F64: np.float64,
-    GGMLQuantizationType.I8: np.int8,
-    GGMLQuantizationType.I16: np.int16,
-    GGMLQuantizationType.I32: np.int32,
-    GGMLQuantizationType.I64: np.int64,
-}
 _PROJECTOR = "a vision projector (mmproj), not a language model. Give the main GGUF file that it was published with."
 _NOT_MODELS = {  # by general.type or general.architecture
     "clip": _PROJECTOR,
@@ -56,108 +39,6 @@ _NOT_MODELS = {  # by general.type or general.architecture
     "adapter": "a LoRA adapter, not a whole model. Merge it into its base model first (llama-export-lora does that).",
     "imatrix": "an importance matrix for quantizing, not a model. Give the model's own GGUF file.",
 }
-
-
-class Mapping:
-    """A file in memory. `cp` or `curl -o` over the file changes these bytes, and touching one past its new end kills
-    the process. So a loaded model, whose matrices are copies, reads the rest only through `take`.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self.status = os.fstat(self._descriptor)
-        self.content = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        self._address = np.frombuffer(self.content, np.uint8).ctypes.data
-
-    def check(self) -> None:
-        """A write sets the file's time before it changes a byte, so whatever was read before this passed is sound."""
-        now = os.fstat(self._descriptor)
-        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
-            raise self._changed()
-
-    def take(self, data: np.ndarray, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Rows of a matrix that is a view of this file."""
-        if _pread is None:  # Windows, where a mapped file cannot be cut short
-            rows = data.take(ids, axis=0)
-        else:
-            rows, size = np.empty((len(ids), data.shape[1]), np.uint8), data.shape[1]
-            start, stride, address = data.ctypes.data - self._address, data.strides[0], rows.ctypes.data
-            offsets = range(start, start + len(data) * stride, stride)
-            for i, row in enumerate(ids):
-                if _pread(self._descriptor, address + i * size, size, offsets[row]) != size:
-                    raise self._changed()
-        self.check()
-        return rows
-
-    def release(self, part: np.ndarray) -> None:
-        start = part.ctypes.data - self._address
-        if hasattr(mmap, "MADV_DONTNEED") and 0 <= start < len(self.content):
-            slack = start % mmap.PAGESIZE
-            self.content.madvise(mmap.MADV_DONTNEED, start - slack, part.nbytes + slack)
-
-    def _changed(self) -> ModelError:
-        return ModelError(f"{self.path} has changed since it was loaded, or can no longer be read. Load it again.")
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """A tensor in the file's own encoding."""
-
-    name: str
-    type: GGMLQuantizationType
-    shape: tuple[int, ...]  # NumPy order: a matrix is (out, in), and experts are (expert, out, in)
-    data: np.ndarray = field(repr=False)  # uint8, (*shape[:-1], bytes per row)
-    mapping: Mapping | None = field(default=None, repr=False)  # what `data` is a view of, if it lies in a file
-
-    def floats(self) -> np.ndarray:
-        """A float32 copy, in `shape`."""
-        self.check()
-        return _decode(self.data, self.type)
-
-    def rows(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Rows of a matrix as float32 (len(ids), in). Only those rows are read."""
-        if len(ids) == 0:
-            return np.empty((0, self.shape[-1]), np.float32)
-        if len(ids) > FEW_ROWS:
-            return _decode(self.take(ids), self.type)
-        self.check()
-        return np.concatenate([self._recent_row(int(i)) for i in ids])
-
-    @cached_property
-    def _recent_row(self) -> Callable[[int], np.ndarray]:
-        """A round embeds each of its tokens up to three times, and decoding a row takes longer than copying it."""
-        twin = replace(self)  # a reference to self would keep the file open until a garbage collection
-        return lru_cache(RECENT_BYTES // (4 * self.shape[-1]))(lambda i: _decode(twin.take([i]), twin.type))
-
-    def take(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """The same rows in the file's encoding. They are the file's as it was opened, or this raises."""
-        return self.mapping.take(self.data, ids) if self.mapping else self.data.take(ids, axis=0)
-
-    def check(self) -> None:
-        """Raise if the file has changed since it was opened."""
-        if self.mapping:
-            self.mapping.check()
-
-    def release(self, part: np.ndarray | None = None) -> None:
-        """Let the OS drop the pages under `part`, a contiguous view of `data`. They come back if read again."""
-        if self.mapping:
-            self.mapping.release(self.data if part is None else part)
-
-
-def _decode(data: np.ndarray, kind: GGMLQuantizationType) -> np.ndarray:
-    if kind in _PLAIN_TYPES:
-        return data.view(_PLAIN_TYPES[kind]).astype(np.float32)
-    return gguf.dequantize(data, kind)
-
-
-@cache
-def _can_decode(kind: GGMLQuantizationType) -> bool:
-    try:
-        _decode(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except NotImplementedError:
-        return False
-    return True
 
 
 def split_names(name: str) -> list[str]:
@@ -256,6 +137,7 @@ class GGUFFile:
         self.identity = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
         self.metadata: dict[str, Any] = parts[0].metadata
         self.used: set[str] = set()  # the names that `tensor` has handed out
+        self.used_keys: set[str] = set()  # and the full names of the keys that the getters have
         self.tensors: dict[str, Tensor] = {}
         for part in parts:
             for tensor in part.tensors:
@@ -266,7 +148,7 @@ class GGUFFile:
         for key in ("general.type", "general.architecture"):
             if what := _NOT_MODELS.get(self.text(key, "")):
                 raise ModelError(f"{self.path} is {what}")
-        gguf_ollama.translate(self)
+        gguf_ollama.translate(self.metadata, self.tensors)
         self.architecture: str = self.text("general.architecture")
 
     def fingerprint(self) -> str:
@@ -317,6 +199,7 @@ class GGUFFile:
             if default is _REQUIRED:
                 raise self._mismatch(f"key {key!r} is missing; expected {expected}")
             return default
+        self.used_keys.add(key)
         value = self.metadata[key]
         if not is_valid(value):
             shown = value[:8].tolist() if isinstance(value, np.ndarray) else value
@@ -333,7 +216,7 @@ class GGUFFile:
         if name not in self.tensors:
             raise self._mismatch(f"tensor {name!r} is missing")
         tensor = self.tensors[name]
-        if not _can_decode(tensor.type):
+        if not can_decode(tensor.type):
             raise unsupported_type(self.path, name, tensor.type.name)
         wanted = shape or tensor.shape
         fitted = ((1,) * len(wanted) + tensor.shape)[-len(wanted) :]
@@ -352,7 +235,8 @@ class GGUFFile:
 
         Converters and fine-tuners leave either key out of step with the tensors, and then the tensors decide.
         """
-        count, declared = self.integer("block_count", maximum=MAX_BLOCKS), self._declared_heads
+        count = self.integer("block_count", maximum=MAX_BLOCKS)
+        declared = self._declared_heads
         first = min((block for block, has_nextn in self._blocks.items() if has_nextn), default=0)
         if 0 < first <= count:
             ends_file = all(has_nextn for block, has_nextn in self._blocks.items() if block > first)

@@ -4,17 +4,14 @@ Each rule acts only on what it recognises, so other files pass through unchanged
 that follow then name.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
 
-if TYPE_CHECKING:
-    from dotspec.gguf_loader import GGUFFile, Tensor
+from dotspec.gguf_tensor import Tensor
 
 _RENAMED = {".ssm_dt": ".ssm_dt.bias", ".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale"}  # by their endings
 _HEAD_PARTS = {  # which all of the head's blocks share
@@ -29,18 +26,18 @@ _HEAD_PARTS = {  # which all of the head's blocks share
 _HEAD_LAYER = re.compile(r"mtp\.layers\.(\d{1,2})\.(.+)")
 
 
-def translate(file: GGUFFile) -> None:
-    """Change the file's `metadata` and `tensors` in place."""
-    architecture = file.text("general.architecture", "")
+def translate(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Change a file's keys and tensors in place."""
+    architecture = metadata.get("general.architecture")
     for old, new in _RENAMED.items():
-        for name in [name for name in file.tensors if name.endswith(old)]:
-            _put(file.tensors, name.removesuffix(old) + new, file.tensors.pop(name))
+        for name in [name for name in tensors if name.endswith(old)]:
+            _put(tensors, name.removesuffix(old) + new, tensors.pop(name))
     if architecture == "llama":
-        _name_llama3_tokenizer(file.metadata)
+        _name_llama3_tokenizer(metadata)
     elif architecture == "glm4moelite":
-        _glm_as_deepseek2(file.metadata)
-    elif architecture in ("qwen35", "qwen35moe", "qwen3next") and not any(".nextn." in name for name in file.tensors):
-        _head_as_blocks(file.tensors, file.metadata.get(f"{architecture}.expert_count"))
+        _glm_as_deepseek2(metadata)
+    elif architecture in ("qwen35", "qwen35moe", "qwen3next") and not any(".nextn." in name for name in tensors):
+        _head_as_blocks(tensors, metadata.get(f"{architecture}.expert_count"))
 
 
 def _put(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
@@ -48,7 +45,8 @@ def _put(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
 
 
 def _name_llama3_tokenizer(metadata: dict[str, Any]) -> None:
-    tokens, pre = metadata.get("tokenizer.ggml.tokens"), str(metadata.get("tokenizer.ggml.pre", ""))
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    pre = str(metadata.get("tokenizer.ggml.pre", ""))
     if pre in ("", "default") and isinstance(tokens, list) and "<|eot_id|>" in tokens:
         metadata["tokenizer.ggml.pre"] = "llama-bpe"
 

@@ -318,6 +318,8 @@ def test_counts_that_fit_the_file_are_still_bounded(path, monkeypatch, limit):
 def test_unsupported_types_are_not_called_damage(path, sound):
     message = refusal(path, patched(sound, b"other", 20, "<I", 144))
     assert "unsupported type number 144" in message and "damaged" not in message
+    for code, name in (31, "Q4_0_4_4"), (42, "Q2_0"), (43, "F8_E4M3"):
+        assert f"unsupported type {name}." in refusal(path, patched(sound, b"other", 20, "<I", code))
     file = GGUFFile(write(path, tensors={"w": (np.zeros((1, 292), np.uint8), Type.Q8_K)}))
     with pytest.raises(ModelError, match="'w' has the unsupported type Q8_K"):
         file.tensor("w")

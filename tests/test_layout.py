@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).parents[1] / "dotspec"
 # A module or package may import only those before it.
 ORDER = """
     errors folders options results inputs
-    gguf_header gguf_ollama gguf_loader kernels kv_cache nn mtp_head tokenizer models
+    gguf_header gguf_tensor gguf_ollama gguf_loader kernels kv_cache nn mtp_head tokenizer models
     sampler chat constraints drafters decoders
     convert hub engine __init__
     bench train server cli __main__

@@ -32,6 +32,7 @@ ARCHITECTURES = {  # by config.json's model_type
     "qwen3_5_moe": "qwen35moe",
     "qwen3_5_moe_text": "qwen35moe",
 }
+ROTATION_MANIFEST = "hadamard_packing.json"
 _TEXT_PREFIX = re.compile(r"^(model\.)?(language_model\.)?")
 _IGNORED = re.compile(r"^visual\.|\.rotary_emb\.inv_freq$")
 
@@ -50,6 +51,8 @@ def architecture(config: Config) -> str:
         raise config.refuse(f"model_type is {kind!r}, not one of {known}. Use a published GGUF of this model")
     if "quantization_config" in config.values:
         raise config.refuse("its weights are already quantized. Convert the original BF16 or F16 model")
+    if config.path.with_name(ROTATION_MANIFEST).exists():
+        raise config.refuse(f"by {ROTATION_MANIFEST} its weights are rotated, which is not supported")
     return ARCHITECTURES[kind]
 
 

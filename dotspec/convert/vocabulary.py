@@ -29,6 +29,7 @@ def tokenizer_keys(folder: Path, config: Config, rows: int) -> dict[str, Any]:
     keys = {
         "model": "gpt2",
         "pre": pre,
+        "normalizer.nfc": bool(_steps(description["normalizer"])),  # no other normalizer gets this far
         "tokens": tokens,
         "token_type": types,
         "merges": [" ".join(pair) for pair in description["model"]["merges"]],
@@ -57,7 +58,8 @@ def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def _family_name(path: Path, description: dict[str, Any]) -> str:
-    model, steps = description["model"], _steps(description["pre_tokenizer"])
+    model = description["model"]
+    steps = _steps(description["pre_tokenizer"])
     advice = "Use a published GGUF of this model."
     affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model["type"] != "BPE" or affixes or not steps or steps[-1]["type"] != "ByteLevel":
@@ -102,7 +104,7 @@ def _tokens(path: Path, description: dict[str, Any], settings: dict[str, Any], r
 
 def _special_ids(
     folder: Path, description: dict[str, Any], settings: dict[str, Any], config: Config, tokens: list[str]
-) -> dict[str, int]:
+) -> dict[str, Any]:
     generation = read_json(folder / "generation_config.json", required=False)
     ids = {text: token for token, text in enumerate(tokens)}
 
@@ -114,7 +116,10 @@ def _special_ids(
             found += value if isinstance(value, list) else [value]
         return list(dict.fromkeys(token for token in found if type(token) is int and 0 <= token < len(tokens)))
 
-    keys = dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), candidates("eos"), strict=False))
+    ends = candidates("eos")
+    keys: dict[str, Any] = dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False))
+    if len(ends) > len(keys):  # llama.cpp has keys for only three
+        keys["eos_token_ids"] = ends
     for role, key in (("bos", "bos_token_id"), ("pad", "padding_token_id"), ("unk", "unknown_token_id")):
         if found := candidates(role):
             keys[key] = found[0]

@@ -11,6 +11,7 @@ from dotspec import hub
 from dotspec.engine.machine import free_memory
 from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
+from dotspec.hub import ollama
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
 from dotspec.kernels.tape import Backend
 from dotspec.kernels.tuner import tune
@@ -118,7 +119,10 @@ def _check_head_file(model: Model, file: GGUFFile) -> None:
 def _open(source: Source) -> GGUFFile:
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"A model is named by a path or a string, not by {type(source).__name__}.")
-    return GGUFFile(hub.resolve(source))
+    file = GGUFFile(hub.resolve(source))
+    if name := ollama.name_of(source):
+        ollama.apply_modelfile(name, file.metadata)
+    return file
 
 
 def _wire(file: GGUFFile, backend: Backend) -> Model:
@@ -131,6 +135,7 @@ def _wire(file: GGUFFile, backend: Backend) -> Model:
         raise ModelError(f"{file.path} has the architecture {file.architecture!r}. dotspec runs {', '.join(FAMILIES)}.")
     model = FAMILIES[file.architecture](Weights(file), backend)
     model.weights.refuse_unread(range(file.trunk_blocks))
+    model.weights.refuse_unread_keys()
     model.tokenizer  # noqa: B018 (reading it checks it)
     return model
 

@@ -8,6 +8,9 @@ Runs of pages are dealt out to STRANDS *strands*. A query walks each strand in o
 strands are then merged in order. One task may do all that, or several may take a few strands each. Pages start at
 fixed absolute positions, and one that a query cannot see changes nothing. So a row gets the same bits in a prompt, in
 a verify pass and alone, with any number of threads.
+
+A hidden position's values are multiplied by zero, so they are always stored finite. If a row's key or value is not,
+the last channel of its key becomes NaN. That reaches exactly the queries that see the row, and never an earlier one.
 """
 
 from __future__ import annotations
@@ -35,6 +38,7 @@ from dotspec.kernels.simd import (
     i16,
     i64,
     jit,
+    lane_sum,
     leaf,
     load,
     load_halves,
@@ -54,6 +58,7 @@ from dotspec.kernels.tape import Tape
 
 WIDEST_HEAD = 1024  # a task keeps its queries and their sums on the stack
 QUERIES = 32  # that share one reading of the cache
+HALF_NAN = 0x7E00
 STRANDS, RUN = 32, 4  # page p belongs to strand p // RUN % STRANDS
 
 
@@ -97,8 +102,11 @@ def _remember_twin(k: np.ndarray, v: np.ndarray, spans: Spans, offset: int, wind
     for span in spans:
         for i in range(span.rows):
             page, at = divmod(span.position + i, PAGE)
-            for cached, new in zip(page_views(span, page, slot), (k, v), strict=True):
-                cached[:, at] = new[span.row + i].clip(-65504, 65504)
+            keys, values = page_views(span, page, slot)
+            key, value = k[span.row + i], v[span.row + i]
+            keys[:, at] = np.nan_to_num(key).clip(-65504, 65504)
+            values[:, at] = np.nan_to_num(value).clip(-65504, 65504)
+            keys[~np.isfinite(np.hstack([key, value])).all(1), at, -1] = np.nan
 
 
 @kernel(_remember_twin)
@@ -109,13 +117,20 @@ def _remember(task: int, tasks: int, k: Rows, v: Rows, spans: Words, offset: int
     for i in range(span.rows):
         position, source = span.position + i, (span.row + i) * k.heads + head
         keys = _head_in_page(span, position // PAGE, window, offset)
+        zeros = splat(0.0)  # every number times zero, summed: NaN if any is not finite
         for at in range(0, k.width, LANES):
-            store_halves(halves, load_some(row(k, source) + at, k.width - at))
+            key = load_some(row(k, source) + at, k.width - at)
+            zeros = fma(key, 0.0, zeros)
+            store_halves(halves, key)
             for lane in range(LANES):
                 keys[(at + lane) * PAGE + position % PAGE] = halves[lane]
         values = keys + (PAGE * padded(k.width) + position % PAGE * padded(v.width))
         for at in range(0, v.width, LANES):
-            store_halves(values + at, load_some(row(v, source) + at, v.width - at))
+            value = load_some(row(v, source) + at, v.width - at)
+            zeros = fma(value, 0.0, zeros)
+            store_halves(values + at, value)
+        if lane_sum(zeros) != 0:
+            keys[(k.width - 1) * PAGE + position % PAGE] = HALF_NAN
 
 
 def remember(tape: Tape, k: np.ndarray, v: np.ndarray, slot: Slot) -> None:

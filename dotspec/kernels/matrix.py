@@ -70,6 +70,7 @@ class Matrix:
             slab = self.raw[index, start : start + step]
             self.pack(backend, slab, target, start)
             if release:
+                self.tensor.check_finite(slab)
                 self.tensor.release(slab)
         self.tensor.check()
         self.addresses[index] = target.ctypes.data
@@ -145,6 +146,7 @@ def load_matrices(backend: Backend, matrices: Sequence[Matrix], advance: Callabl
             matrix.raw = matrix.raw.copy()
             matrix.tensor.release()
             matrix.tensor.check()
+            matrix.tensor.check_finite(matrix.raw)
             advance(matrix.raw.size)
         return
     sizes = [-(-matrix.count * matrix.size // 64) * 64 for matrix in matrices]

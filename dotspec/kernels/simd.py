@@ -6,6 +6,7 @@ lines that emit LLVM IR, and that jitted code calls like a function. Nothing her
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -286,13 +287,13 @@ ROUNDER = 1.5 * 2**23
 
 @jit
 def exp(x: Vector) -> Vector:
-    """e**x to about 2e-7: exactly 1 at 0, and 0 below -64, which keeps slow denormals out of later sums."""
+    """e**x to about 2e-7: exactly 1 at 0, and 0 below -64, which keeps denormals out of sums. NaN stays NaN."""
     x = if_greater(x, 80.0, 80.0, x)
     rounded = fma(x, 1.4426950408889634, ROUNDER)
     n = rounded - ROUNDER
     r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # x - n ln 2, with ln 2 in two parts
     series = fma(fma(fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
-    return if_greater(x, -64.0, from_bits(to_bits(series) + (to_bits(rounded) << 23)), 0.0)
+    return if_greater(-64.0, x, 0.0, series * from_bits(to_bits(rounded) + 127 << 23))
 
 
 @jit
@@ -312,7 +313,8 @@ else:
 
     @jit
     def from_half_bits(bits: Vector) -> Vector:
-        return from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 2.0**112  # the factor moves the exponent
+        x = from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 2.0**112  # the factor moves the exponent
+        return if_greater(absolute(x), 65504.0, math.nan, x)
 
     @jit
     def load_halves(pointer: Halves) -> Vector:

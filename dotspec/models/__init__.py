@@ -1,8 +1,9 @@
 """Model families. Each file holds only its wiring, and has a line in FAMILIES."""
 
+from dotspec.gguf_loader import ASSISTANTS
 from dotspec.models.base import CHUNK, Feed, Model
 from dotspec.models.deepseek2 import DeepSeek2
-from dotspec.models.gemma4 import ASSISTANTS, Gemma4
+from dotspec.models.gemma4 import Gemma4
 from dotspec.models.glm4moe import Glm4Moe
 from dotspec.models.llama import Llama, Qwen2, Qwen3, Qwen3Moe, SmolLM3
 from dotspec.models.qwen3next import Qwen3Next

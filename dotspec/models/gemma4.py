@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dotspec.errors import ModelError
+from dotspec.gguf_loader import ASSISTANTS
 from dotspec.kernels.attention import Slot
 from dotspec.kernels.elementwise import Op, combine, copy
 from dotspec.kernels.tape import Backend, Recorded, Tape
@@ -23,8 +24,6 @@ from dotspec.nn.experts import Experts, top_softmax
 from dotspec.nn.layers import Attention, FeedForward, Linear, Norm, Rope, head_width, layer_value, split_heads
 from dotspec.nn.output import Output, Scores, Subset
 from dotspec.nn.weights import Weights
-
-ASSISTANTS = ("gemma4-assistant", "gemma4_assistant")  # upstream's dialect, and a fork's
 
 
 class GemmaAttention(Attention):

@@ -12,7 +12,18 @@ from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
 from dotspec.models.base import Model
 from dotspec.nn.experts import Experts
-from dotspec.nn.layers import Block, FeedForward, Layer, Linear, Norm, layer_value, project, read_attention, split_heads
+from dotspec.nn.layers import (
+    Block,
+    FeedForward,
+    Layer,
+    Linear,
+    Norm,
+    layer_value,
+    project,
+    read_attention,
+    read_linears,
+    split_heads,
+)
 from dotspec.nn.weights import Weights
 
 
@@ -39,7 +50,7 @@ class DeltaNet:
         self.layer = layout.claim_recurrent(self.heads, width, channels, taps)
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
-        qkv, gate, decay, beta = self.inputs(tape, x)
+        qkv, gate, beta, decay = self.inputs(tape, x)
         qkv = split_heads(convolve(tape, qkv, self.taps, self.layer), 2 * self.key_heads + self.heads)
         q, k, v = np.split(qkv, [self.key_heads, 2 * self.key_heads], axis=1)
         gates(tape, decay, beta, self.rate, self.bias)
@@ -51,8 +62,8 @@ class DeltaNet:
     # The steps in which Qwen3-Next differs.
 
     def read_projections(self, weights: Weights, channels: int, inner: int) -> list[Linear]:
-        sizes = {"attn_qkv": channels, "attn_gate": inner, "ssm_alpha": self.heads, "ssm_beta": self.heads}
-        return [Linear(weights, name, size) for name, size in sizes.items()]
+        wide = read_linears(weights, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": inner})
+        return wide + read_linears(weights, "ssm_beta_alpha", {"ssm_beta": self.heads, "ssm_alpha": self.heads})
 
     def inputs(self, tape: Tape, x: np.ndarray) -> list[np.ndarray]:
         return project(tape, x, *self.projections)

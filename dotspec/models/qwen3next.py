@@ -24,8 +24,7 @@ class GroupedDeltaNet(DeltaNet):
         if len(wide) == 1:  # early files keep q, k, v and the gate in one matrix
             parts = self._ungroup(tape, wide[0], [self.width, self.width, group * self.width, group * self.width])
             wide = np.split(parts, [-self.heads * self.width], axis=1)
-        beta, decay = np.split(self._ungroup(tape, both, [group, group]), 2, axis=1)
-        return [*wide, decay, beta]
+        return [*wide, *np.split(self._ungroup(tape, both, [group, group]), 2, axis=1)]
 
     def _ungroup(self, tape: Tape, x: np.ndarray, sizes: list[int]) -> np.ndarray:
         """From each key head's parts of these sizes, to each part for all key heads."""

@@ -47,9 +47,12 @@ class Norm:
 
 
 class Linear:
-    def __init__(self, weights: Weights, name: str, outputs: int, inputs: int | None = None) -> None:
-        self.matrix = weights.matrix(name, outputs, inputs or weights.dim)
-        self.bias = weights.optional(f"{name}.bias", outputs)
+    """A list of `outputs` stands for several layers whose rows the file stacks in one matrix."""
+
+    def __init__(self, weights: Weights, name: str, outputs: int | list[int], inputs: int | None = None) -> None:
+        *self.cuts, rows = np.cumsum(outputs).tolist()
+        self.matrix = weights.matrix(name, rows, inputs or weights.dim)
+        self.bias = weights.optional(f"{name}.bias", rows)
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
         out = tape.empty(len(x), self.matrix.rows) if add_to is None else add_to
@@ -60,11 +63,21 @@ class Linear:
         return out if self.bias is None else combine(tape, Op.ADD, out, self.bias)
 
 
+def read_linears(weights: Weights, fused: str, sizes: dict[str, int]) -> list[Linear]:
+    """Layers on one input. The file has a matrix for each, or the one matrix `fused` for all."""
+    if weights.has(fused):
+        return [Linear(weights, fused, list(sizes.values()))]
+    return [Linear(weights, name, size) for name, size in sizes.items()]
+
+
 def project(tape: Tape, x: np.ndarray, *linears: Linear) -> list[np.ndarray]:
-    """Several linear layers on one input, which is quantized once."""
+    """Several linear layers on one input, which is quantized once. A stacked matrix gives each of its parts."""
     outs = [tape.empty(len(x), linear.matrix.rows) for linear in linears]
     matmul(tape, x, [linear.matrix for linear in linears], outs)
-    return [linear.add_bias(tape, out) for linear, out in zip(linears, outs, strict=True)]
+    parts = []
+    for linear, out in zip(linears, outs, strict=True):
+        parts += np.split(linear.add_bias(tape, out), linear.cuts, axis=1)
+    return parts
 
 
 class Rope:
@@ -128,20 +141,17 @@ class Attention:
         weights.require(rope.width <= width, f"rope.dimension_count is {rope.width}, and a head only {width} wide")
         self.slot, self.heads, self.rope, self.gated = slot, heads, rope, gated
         self.scale = width**-0.5
-        self.sizes = self.projections(weights, heads * width * (1 + gated), kv_heads * width)
-        if weights.has("attn_qkv"):
-            self.qkv = [Linear(weights, "attn_qkv", sum(self.sizes.values()))]
-        else:
-            self.qkv = [Linear(weights, name, size) for name, size in self.sizes.items()]
+        sizes = self.projections(weights, heads * width * (1 + gated), kv_heads * width)
+        self.qkv = read_linears(weights, "attn_qkv", sizes)
         self.q_norm = Norm.read(weights, "attn_q_norm", width) if normed else None
-        self.k_norm = Norm.read(weights, "attn_k_norm", width) if normed and "attn_k" in self.sizes else None
+        self.k_norm = Norm.read(weights, "attn_k_norm", width) if normed and "attn_k" in sizes else None
         self.output = Linear(weights, "attn_output", weights.dim, heads * width)
 
     def projections(self, weights: Weights, q_size: int, kv_size: int) -> dict[str, int]:
         return {"attn_q": q_size, "attn_k": kv_size, "attn_v": kv_size}
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
-        q, *kv = self._split(project(tape, x, *self.qkv))
+        q, *kv = project(tape, x, *self.qkv)
         self.write(tape, *(split_heads(part, self.slot.heads) for part in kv))
         q, gate = np.split(split_heads(q, self.heads), [self.slot.key_width], axis=-1)
         q = self.rope(tape, self.q_norm(tape, q) if self.q_norm else q)
@@ -152,15 +162,12 @@ class Attention:
 
     def remember(self, tape: Tape, x: np.ndarray) -> None:
         """Only fill the cache."""
-        kv = project(tape, x, *self.qkv[1:]) if len(self.qkv) > 1 else self._split([self.qkv[0](tape, x)])[1:]
+        kv = project(tape, x, *self.qkv[1:]) if len(self.qkv) > 1 else project(tape, x, *self.qkv)[1:]
         self.write(tape, *(split_heads(part, self.slot.heads) for part in kv))
 
     def write(self, tape: Tape, *kv: np.ndarray) -> None:
         k, v = kv
         remember(tape, self.rope(tape, self.k_norm(tape, k) if self.k_norm else k), v, self.slot)
-
-    def _split(self, outs: list[np.ndarray]) -> list[np.ndarray]:
-        return outs if len(outs) > 1 else np.split(outs[0], np.cumsum(list(self.sizes.values()))[:-1], axis=1)
 
 
 def read_attention(

@@ -7,15 +7,41 @@ from __future__ import annotations
 
 import copy
 import re
+from typing import Any
 
 import numpy as np
 
 from dotspec.errors import ModelError
-from dotspec.gguf_loader import GGUFFile, Tensor
+from dotspec.gguf_loader import GGUFFile
+from dotspec.gguf_tensor import Tensor
 from dotspec.kernels.matrix import Matrix
 
 _OTHER_MEDIA = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\.")  # in Ollama's files: vision, audio, a head's leftovers
 _BLOCK = re.compile(r"blk\.(\d+)\.")
+
+# Keys that change the result and come with no tensor of their own, each with the values at which it does nothing.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    key: neutral
+    for keys, neutral in {
+        "embedding_scale residual_scale logit_scale attention.output_scale attention.value_scale": (0, 1),
+        "attention.scale attention.clamp_kqv attention.qk_clip attention.max_alibi_bias": (0,),
+        "attention.temperature_scale attention.log_scale_alpha attention.xsa_epsilon": (0,),
+        "attention.sliding_window attention.shared_kv_layers": (0,),
+        "attention.kv_source_layers attention.kv_source_map": (),
+        "attention.rope_pattern rope.scaling.yarn_ext_factor": (1,),
+        "rope.scaling.attn_factor rope.scaling.alpha": (0, 1),
+        "attn_logit_softcapping router_logit_softcapping final_logit_softcapping final_logit_sigmoid_capping": (0,),
+        "swiglu_clamp swiglu_clamp_exp swiglu_clamp_shexp": (0,),
+        "expert_gating_func expert_group_count expert_weights_scale": (0, 1),
+        "expert_weights_norm norm_top_k_prob": (1,),
+        "use_parallel_residual swin_norm rescale_every_n_layers classifier_free_guidance ssm.dt_b_c_rms": (0,),
+        "num_loops loop.count": (0, 1),
+        "post_norm_epsilon ssm.norm_epsilon": (0,),
+        "hidden_activation": (),
+    }.items()
+    for key in keys.split()
+}
+_ROTATED_WEIGHTS = "prism.hadamard."  # such keys say that the activations must be rotated before each matmul
 
 
 class MissingTensor(ModelError):
@@ -27,6 +53,8 @@ class Weights:
         self.file = file
         self.prefix = ""
         self.matrices: dict[str, Matrix] = {}
+        for key in file.metadata:
+            self.require(not key.startswith(_ROTATED_WEIGHTS), f"dotspec does not undo the rotation in {key}")
         self.dim = file.integer("embedding_length")
         self.eps = file.number("attention.layer_norm_rms_epsilon")
 
@@ -71,6 +99,15 @@ class Weights:
             block = _BLOCK.match(name)
             if name not in self.file.used and not _OTHER_MEDIA.match(name) and (not block or int(block[1]) in blocks):
                 self.require(False, f"dotspec does not know what the tensor {name} does in {self.file.architecture}")
+
+    def refuse_unread_keys(self) -> None:
+        """The same for keys. Most are only descriptions, so just those that are known to change the math count."""
+        file = self.file
+        for key, value in file.metadata.items():
+            neutral = _NEUTRAL_VALUES.get(key.removeprefix(f"{file.architecture}."))
+            if neutral is not None and key not in file.used_keys and key.startswith(f"{file.architecture}."):
+                is_neutral = all(item in neutral for item in np.ravel(value).tolist())
+                self.require(is_neutral, f"dotspec does not apply the key {key} in {file.architecture}")
 
     def _full_name(self, name: str) -> str:
         """Names leave out ".weight"; the few tensors with another suffix, or none, are given whole."""

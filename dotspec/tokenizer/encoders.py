@@ -2,8 +2,6 @@
 
 All three schemes are byte-pair encoding, run by the `tokenizers` library: start from single symbols and keep joining
 the neighbours whose merge ranks first. They differ in what a symbol is and where the ranks come from.
-
-No Unicode normalisation is applied. A GGUF file records none, and without it decoding gives back the very same text.
 """
 
 import re
@@ -55,7 +53,8 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
     spaces, which is where vocabularies have ties.
     """
     assert vocabulary.scores is not None
-    scores, unreachable = vocabulary.scores.tolist(), set(vocabulary.of_type(CONTROL, UNUSED))
+    scores = vocabulary.scores.tolist()
+    unreachable = set(vocabulary.of_type(CONTROL, UNUSED))
     ranked = sorted(
         (-scores[token], -cut, text[:cut], text[cut:])
         for text, token in ids.items()

@@ -16,6 +16,7 @@ class Family:
     splits: tuple[str, ...] = ()  # each cuts the pieces of the one before; unmatched text stays as pieces too
     whole_words: bool = False  # a word that is already a token skips the merges
     add_bos: bool = False  # for files that do not say
+    nfc: bool = False  # whether text is first brought to Unicode's composed form; for files that do not say
     end_texts: tuple[str, ...] = ()  # tokens that end a reply in this family only
     markers: tuple[str, ...] = ()  # tokens that are special whatever type the file gives them
 
@@ -26,6 +27,14 @@ END_TEXTS = (
     "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",  # Llama 3
     "<|end|>", "<end_of_turn>", "<｜end▁of▁sentence｜>",  # Phi, early Gemma, DeepSeek
 )  # fmt: skip
+# These end a reply only as control tokens. Qwen and Gemma have "</s>" as ordinary text, a closing tag of HTML.
+CONTROL_END_TEXTS = (
+    "</s>", "<eos>", "<EOT>", "▁<EOT>", "[EOS]", "[EOT]", "<|eot|>", "<end_of_utterance>", "[e~[",
+    "<|end_of_turn|>", "<|endofturn|>", "[|endofturn|]", "<|END_OF_TURN_TOKEN|>",
+)  # fmt: skip
+# In gpt-oss's Harmony format a reply is several messages. "<|end|>" only closes one of them.
+HARMONY_END_TEXTS = ("<|return|>", "<|call|>")
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
 _CONTRACTIONS = r"'s|'t|'re|'ve|'m|'ll|'d"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -73,17 +82,20 @@ _TEKKEN = _cased_words() + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 _KIMI_WORDS = _cased_words(r"&&[^\p{Han}]", f"(?i:{_CONTRACTIONS})?")
 _KIMI = r"[\p{Han}]+|" + _KIMI_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _LLAMA3 = Family(splits=_words(r"\p{L}", r"\p{N}{1,3}"))
+_QWEN2 = Family(splits=_words(r"\p{L}", r"\p{N}"))
+_STARCODER = Family(splits=(r"\p{N}", _GPT2))
 _BY_NAMES = {
-    ("qwen35",): Family(splits=_words(r"\p{L}\p{M}", r"\p{N}")),
-    ("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"): Family(splits=_words(r"\p{L}", r"\p{N}")),
+    ("qwen35",): Family(splits=_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
+    ("qwen2", "deepseek-r1-qwen"): replace(_QWEN2, nfc=True),
+    ("megrez", "stablelm2"): _QWEN2,
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): replace(_LLAMA3, whole_words=True, add_bos=True),
     ("smaug-bpe",): replace(_LLAMA3, whole_words=True),  # llama.cpp's name for Llama 3's without a BOS, as in SmolLM3
     ("dbrx",): _LLAMA3,
     ("glm4", "chatglm-bpe"): replace(_LLAMA3, whole_words=True, end_texts=("<|user|>", "<|observation|>")),
-    ("smollm", "starcoder", "refact", "codeshell", "command-r", "exaone", "minerva-7b"): Family(
-        splits=(r"\p{N}", _GPT2)
-    ),
-    ("gpt-2", "phi-2", "gigachat", "mellum", "mpt", "olmo"): Family(splits=(_GPT2,)),
+    ("smollm", "starcoder", "refact", "codeshell", "exaone", "minerva-7b"): _STARCODER,
+    ("command-r",): replace(_STARCODER, nfc=True),
+    ("gpt-2", "phi-2", "gigachat", "mellum"): Family(splits=(_GPT2,)),
+    ("mpt", "olmo"): Family(splits=(_GPT2,), nfc=True),
     ("deepseek-v3",): Family(splits=_DEEPSEEK, add_bos=True),
     ("joyai-llm", "hunyuan-dense"): Family(splits=_DEEPSEEK),
     ("deepseek-llm",): Family(splits=_DEEPSEEK_LLM),

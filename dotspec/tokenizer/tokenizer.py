@@ -12,6 +12,8 @@ from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
+from tokenizers.normalizers import NFC
+
 from dotspec.errors import ContextError, ModelError, RequestError
 from dotspec.tokenizer.encoders import Encoder, build_encoder
 from dotspec.tokenizer.vocabulary import CONTROL, UNUSED, USER_DEFINED, Vocabulary
@@ -43,7 +45,7 @@ class Tokenizer:
         return self._encode(text, self._any_special if special else self._user_defined, self.encode_ordinary)
 
     def encode_ordinary(self, text: str) -> list[int]:
-        """Token ids of a stretch of running text: no special token is matched and no space is put in front."""
+        """Token ids of a stretch of running text: no special token is matched, and no byte is added or changed."""
         return self._encoder(text)
 
     def encode_running(self, text: str) -> list[int]:
@@ -65,7 +67,10 @@ class Tokenizer:
 
         Encoding takes a hundred times a text's size in memory, so a long one is first counted in slices.
         """
-        counted, waiting, length, tokens = [], [], 0, 0
+        counted: list[str] = []
+        waiting: list[str] = []
+        length = 0  # of the waiting parts, in characters
+        tokens = 0  # a lower bound for the counted parts
         for part in parts:
             if not isinstance(part, str):
                 raise RequestError(f"Text must be a string, not {type(part).__name__}.")
@@ -73,7 +78,8 @@ class Tokenizer:
             length += len(part)
             if limit is not None and length > max(_SLICE, limit - tokens):
                 counted.append(text := "".join(waiting))
-                waiting, length = [], 0
+                waiting = []
+                length = 0
                 for at in range(0, len(text), _SLICE):
                     tokens += len(self.encode(text[at : at + _SLICE])) - _SLACK
                     if tokens > limit:
@@ -89,7 +95,8 @@ class Tokenizer:
         markers = {text for text, token in self.specials.items() if token in control or is_marker(text)}
         start = re.compile(f"(?={_branches(sorted(markers))})(?s:.)")
         beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        longest, initials = max(map(len, beginnings), default=0), {marker[0] for marker in markers}
+        longest = max(map(len, beginnings), default=0)
+        initials = {marker[0] for marker in markers}
 
         def shielded(text: str) -> str:
             if not any(initial in text for initial in initials):
@@ -109,7 +116,8 @@ class Tokenizer:
             tokens = [operator.index(token) for token in ids]
         except TypeError:
             raise RequestError("Token ids must be a list of integers.") from None
-        pieces, starts_stretch = [], True
+        pieces = []
+        starts_stretch = True
         for token in tokens:
             if not 0 <= token < len(self):
                 raise RequestError(f"Token id {token} is out of range: the vocabulary has {len(self)} tokens.")
@@ -154,9 +162,15 @@ class Tokenizer:
             if i % 2:
                 tokens.append(self.specials[part])
             elif part:
-                ids = encoder((" " if self._vocabulary.space_prefix else "") + part.replace(SHIELD, ""))
+                ids = encoder(self._normalized(part.replace(SHIELD, "")))
                 tokens += self._unmerged(ids) if SHIELD in part else ids
         return tokens
+
+    def _normalized(self, text: str) -> str:
+        """A stretch between special tokens, as the model's own tokenizer prepares it."""
+        if self._vocabulary.nfc and not text.isascii():
+            text = NFC().normalize_str(text)
+        return " " + text if self._vocabulary.space_prefix else text
 
     def _unmerged(self, ids: list[int]) -> Iterable[int]:
         """In some vocabularies the merges can put a special token together again."""

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from dotspec.errors import ModelError
-from dotspec.tokenizer.families import END_TEXTS, GEMMA4, SENTENCEPIECE, find_family
+from dotspec.tokenizer.families import (
+    CONTROL_END_TEXTS,
+    END_TEXTS,
+    GEMMA4,
+    HARMONY_END_TEXTS,
+    HARMONY_MARKERS,
+    SENTENCEPIECE,
+    find_family,
+)
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # GGUF's token types
 SPACE = "▁"  # how SentencePiece and Gemma write a space
@@ -38,24 +46,28 @@ class Vocabulary:
         self.scores = self._per_token("scores", "iuf", 0) if family is SENTENCEPIECE else None
         self.merges = [] if family is SENTENCEPIECE else self._strings("merges")
         self.space_prefix = family is SENTENCEPIECE and self._flag("add_space_prefix", True)
+        self.nfc = self._flag("normalizer.nfc", family.nfc)
+        for key in ("normalizer.lowercase", "normalizer.strip_accents"):
+            if self._flag(key, False):
+                raise ModelError(f"tokenizer.ggml.{key} is true, and dotspec does not apply that normalizer.")
 
-        end_texts = END_TEXTS + family.end_texts
-        wanted = {*end_texts, *family.markers}
+        special_texts = {*END_TEXTS, *family.end_texts, *family.markers, *HARMONY_END_TEXTS, *HARMONY_MARKERS}
+        wanted = {*special_texts, *CONTROL_END_TEXTS}
         named = {text: token for token, text in enumerate(self.tokens) if text in wanted}
-        self._correct_types(named)
+        self._correct_types([token for text, token in named.items() if text in special_texts])
 
         wants_bos = family is GEMMA4 or self._flag("add_bos_token", family.add_bos)  # early Gemma 4 files say false
         bos = self._token("bos_token_id", needed=wants_bos and "<bos>" not in named)
         self.bos = named.get("<bos>") if bos is None else bos
         self.add_bos = wants_bos and self.bos is not None
         self.eos = self._token("eos_token_id", needed=True)
-        ends = [self.eos, self._token("eot_token_id"), self._token("eom_token_id"), *map(named.get, end_texts)]
-        self.end_tokens = frozenset(token for token in ends if token is not None)
+        self.end_tokens = self._end_tokens(named)
         self.suppressed = tuple(self._in_range("suppress_tokens", t) for t in self._numbers("suppress_tokens", "iu"))
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds to running text."""
-        text, kind = self.tokens[token], self.types.item(token)
+        text = self.tokens[token]
+        kind = self.types.item(token)
         if kind == UNUSED:
             return b""
         if kind in (CONTROL, USER_DEFINED):
@@ -72,14 +84,27 @@ class Vocabulary:
     def of_type(self, *kinds: int) -> list[int]:
         return np.flatnonzero(np.isin(self.types, kinds)).tolist()
 
-    def _correct_types(self, named: dict[str, int]) -> None:
+    def _end_tokens(self, named: dict[str, int]) -> frozenset[int]:
+        """Those that the keys name, and those that are known by their text."""
+        ends = {self._token(f"{role}_token_id") for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")}
+        ends.update(self._numbers("eos_token_ids", "iu").tolist())  # Ollama's key, which `convert` writes too
+        ends.update(map(named.get, END_TEXTS + self.family.end_texts))
+        ends.update(named[text] for text in CONTROL_END_TEXTS if text in named and self.types[named[text]] == CONTROL)
+        if named.get("</s>") == 2:  # its place in Llama 2 and Mistral, whatever type a fine-tune gives it
+            ends.add(2)
+        if all(text in named for text in HARMONY_END_TEXTS):
+            ends.update(map(named.get, HARMONY_END_TEXTS))
+            ends.discard(named.get("<|end|>"))
+        return frozenset(token for token in ends if token is not None and 0 <= token < len(self.tokens))
+
+    def _correct_types(self, special: list[int]) -> None:
         """Converters disagree on types: padding comes as unknown or user-defined, and markers as normal tokens."""
         for token in self.of_type(UNKNOWN, CONTROL, USER_DEFINED):
             if self.tokens[token] in ("", f"[PAD{token}]"):
                 self.types[token] = UNUSED
             elif self.types[token] == UNKNOWN:
                 self.types[token] = CONTROL
-        for token in named.values():
+        for token in special:
             if self.types[token] != USER_DEFINED:
                 self.types[token] = CONTROL
 

@@ -48,6 +48,14 @@ def test_an_unknown_architecture(tmp_path, name):
         ("deepseek2", {"rope.scaling.factor": 4.0}, "linear rope scaling"),
         ("deepseek2", {"rope.scale_linear": 4.0}, "linear rope scaling"),
         ("llama", {"rope.scaling.type": "longrope", "rope.scaling.factor": 4.0}, "longrope"),
+        ("llama", {"logit_scale": 8.0}, "llama.logit_scale"),
+        ("llama", {"attention.clamp_kqv": 8.0}, "clamp_kqv"),
+        ("llama", {"attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
+        ("qwen3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("qwen3moe", {"norm_top_k_prob": False}, "norm_top_k_prob"),
+        ("qwen35moe", {"swiglu_clamp_exp": [0.0, 0.0, 7.0, 0.0]}, "swiglu_clamp_exp"),
+        ("gemma4", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma4", {"hidden_activation": "relu"}, "hidden_activation"),
         ("qwen35", {"attention.head_count_kv": 3}, "head_count_kv"),
         ("qwen35", {"rope.dimension_count": 64}, "rope.dimension_count is 64"),
         ("qwen35", {"ssm.state_size": None}, "ssm.state_size"),
@@ -59,6 +67,19 @@ def test_an_unknown_architecture(tmp_path, name):
 def test_a_key_that_cannot_be_honoured(tmp_path, family, keys, cause):
     metadata = {f"{family}.{key}": value for key, value in keys.items()}
     assert_refused(cause, write_model(tmp_path / "m.gguf", family, metadata=metadata))
+
+
+def test_keys_that_change_nothing_are_no_obstacle(tmp_path):
+    keys = {"logit_scale": 1.0, "attention.clamp_kqv": 0.0, "attention.rope_pattern": [True] * 4, "vision.depth": 27}
+    metadata = {f"llama.{key}": value for key, value in keys.items()} | {"quantize.imatrix.file": "x"}
+    dotspec.load(write_model(tmp_path / "m.gguf", "llama", metadata=metadata), backend="numpy").close()
+
+
+def test_rotated_weights(tmp_path):
+    rotated = {"metadata": {"prism.hadamard.version": 1}}
+    assert_refused("prism.hadamard.version", write_model(tmp_path / "r.gguf", **rotated))
+    side_file = write_model(tmp_path / "d.gguf", side_file=True, **rotated)
+    assert_refused("prism.hadamard.version", write_model(tmp_path / "m.gguf", heads=0), side_file)
 
 
 @pytest.mark.parametrize("variant", ["qwen35moe", "llama-biases", "llama-3", "gemma4-split-experts", "deepseek2"])

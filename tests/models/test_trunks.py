@@ -56,6 +56,7 @@ def test_each_weight_type_matches_the_reference(tmp_path, quant, backend):
     "variant",
     [
         "qwen35-fused-qkv",
+        "qwen35-fused-delta-net",
         "qwen35moe-fused",
         "qwen3next-early-three-value-heads",
         "llama-biases",

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.oracle
 
 # llama.cpp cannot open Ollama's files, and it ignores a deepseek2 file's YaRN betas, which transformers honours.
 KNOWN = [name for name in VARIANTS if not name.endswith(("ollama", "yarn-betas"))]
-NEWER_THAN_9222 = [name for name in KNOWN if "recurrent" in name or "fused-qkv" in name]
+NEWER_THAN_9222 = [name for name in KNOWN if "recurrent" in name or "fused-qkv" in name or "fused-delta" in name]
 TRUNKS = [(name, "python") for name in KNOWN] + [(name, "programs") for name in KNOWN if name not in NEWER_THAN_9222]
 
 _STRETCH = {"rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 128}

@@ -11,11 +11,12 @@ from tests.fixtures.vocabularies import THINK, byte_level, gemma4, keys, merge_b
 
 SCORES = {"ab": -2, "bc": -1, "▁a": -3, "abc": -4, "▁abc": -5, "ca": -6} | {"▁" * n: -1e9 for n in range(2, 6)}
 SCHEMES = {
-    "bytes": byte_level(["hello", " world"], user=THINK, padding=3),
+    "bytes": byte_level(["hello", " world"], user=THINK, padding=3, pre="smollm"),
     "gemma4": gemma4(["hello", "▁world"], whole=["\n\n\n"]),
     "sentencepiece": sentencepiece(SCORES),
 }
 TOKENIZERS = {name: Tokenizer(metadata) for name, metadata in SCHEMES.items()}
+NO_NFC = {"tokenizer.ggml.normalizer.nfc": False}
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 
 
@@ -36,7 +37,7 @@ def pieces(tokenizer, text, **options):
     ],
 )
 def test_each_family_cuts_its_own_words(pre, words):
-    tokenizer = Tokenizer(byte_level(["'M", " e\u0301", "\u0301", " 1234", "1234", ".x", "!\n"], pre=pre))
+    tokenizer = Tokenizer(byte_level(["'M", " e\u0301", "\u0301", " 1234", "1234", ".x", "!\n"], pre=pre) | NO_NFC)
     assert pieces(tokenizer, "I'M e\u0301 1234.x!\n") == words
 
 
@@ -128,6 +129,39 @@ def test_sentencepiece_merges_by_score(text):
 def test_bos_follows_the_file_then_the_family(pre, stated, wanted):
     tokenizer = Tokenizer(byte_level(pre=pre, bos_token_id=256, add_bos_token=stated))
     assert tokenizer.prompt("a") == [256] * wanted + tokenizer.encode("a")
+
+
+@pytest.mark.parametrize(
+    ("pre", "key", "composed"),
+    [("qwen2", None, True), ("qwen35", False, False), ("smollm", True, True), ("glm4", None, False)],
+)
+def test_text_is_composed_by_key_or_else_by_family(pre, key, composed):
+    tokenizer = Tokenizer(byte_level(pre=pre) | {"tokenizer.ggml.normalizer.nfc": key})
+    text = "e\u0301<|im_end|>\u0338\u1112\u116c"  # the stroke would join ">" if special tokens were not cut out first
+    assert tokenizer.decode(tokenizer.prompt(text)) == ("é<|im_end|>\u0338회" if composed else text)
+    assert tokenizer.decode(tokenizer.encode_ordinary(text)) == text
+
+
+def test_another_normalizer_is_refused():
+    with pytest.raises(ModelError, match="lowercase"):
+        Tokenizer(byte_level() | {"tokenizer.ggml.normalizer.lowercase": True})
+
+
+@pytest.mark.parametrize(
+    ("options", "ends"),
+    [
+        ({"control": ["<x>", "</s>", "<|end|>", "<|end_of_turn|>"]}, {"</s>", "<|end|>", "<|end_of_turn|>"}),
+        ({"control": ["<x>"], "user": ["</s>"], "words": ["<eos>"]}, set()),
+        (
+            {"control": ["<x>", "<a>", "<b>"], "eos_token_ids": np.array([257, 999]), "fim_sep_token_id": 258},
+            {"<a>", "<b>"},
+        ),
+        ({"control": ["<x>", "<|end|>", "<|return|>", "<|call|>"], "eot_token_id": 257}, {"<|return|>", "<|call|>"}),
+    ],
+)
+def test_each_way_to_declare_an_end(options, ends):
+    tokenizer = Tokenizer(byte_level(**options) | {"tokenizer.ggml.eos_token_id": None})
+    assert {tokenizer.decode([token]) for token in tokenizer.end_tokens} == ends
 
 
 def test_end_tokens_come_from_keys_and_from_text():
