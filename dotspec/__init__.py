@@ -7,7 +7,7 @@ print(engine.chat([{"role": "user", "content": "Tell me a story about Mira the f
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dotspec.errors import ContextError, DotspecError, ModelError, OutOfMemoryError, RequestError
+from dotspec.errors import ContextError, DotspecError, ModelError, OutOfMemoryError, RequestError, SchemaError
 from dotspec.results import CallDelta, Chunk, Completion, Guess, Round, Stats, TokenLogprob
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "OutOfMemoryError",
     "RequestError",
     "Round",
+    "SchemaError",
     "Stats",
     "TokenLogprob",
     "decoders",

@@ -17,6 +17,14 @@ class ContextError(RequestError):
     """A prompt has more tokens than the context, or `max_prompt_tokens`, has room for."""
 
 
+class SchemaError(DotspecError):
+    """A finished answer or strict call breaks its schema. `text` is the answer, or the call's arguments."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 class OutOfMemoryError(DotspecError, MemoryError):
     """A sequence does not fit in memory. Other requests go on."""
 

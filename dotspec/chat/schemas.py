@@ -5,12 +5,13 @@ Some call forms quote nothing, so only the schema can tell the number 7 from the
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
-from urllib.parse import unquote
 
 from dotspec.chat.scanner import read_whole
 from dotspec.chat.values import dump, load, read_value
+from dotspec.errors import RequestError
+from dotspec.schema_refs import References
 
 Schema = Mapping[str, Any]
 Types = frozenset[type]  # empty where the schema does not say
@@ -49,21 +50,6 @@ def argument_types(parameters: Schema, key: str) -> Types:
     return _Search(parameters, stated)(parameters)
 
 
-def referred(root: Schema, reference: Any) -> Any:
-    """The part of `root` that a `$ref` names, or None."""
-    if not isinstance(reference, str):
-        return None
-    for part in (*_mapping(root, "$defs").values(), *_mapping(root, "definitions").values()):
-        if isinstance(part, Mapping) and reference in (part.get("$id"), f"#{part.get('$anchor', '?')}"):
-            return part
-    anchor, *steps = unquote(reference.partition("#")[2]).split("/")
-    node: Any = None if anchor or "#" not in reference else root
-    for step in steps:
-        members = {str(i): item for i, item in enumerate(node)} if isinstance(node, list) else node
-        node = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, Mapping) else None
-    return node
-
-
 class _Search:
     """Combines what `stated` finds in a schema and behind its `$ref`, `allOf`, `anyOf` and `oneOf`."""
 
@@ -76,12 +62,23 @@ class _Search:
             return frozenset()
         if id(schema) not in self._found:
             self._found[id(schema)] = frozenset()  # what a cycle finds
-            every = [referred(self._root, schema.get("$ref")), *_list(schema, "allOf")]
+            every = [self._target(schema), *_list(schema, "allOf")]
             some = (self(part, depth + 1) for part in _list(schema, "anyOf") + _list(schema, "oneOf"))
             found = [self._stated(schema), frozenset().union(*some), *(self(part, depth + 1) for part in every)]
             nullable = {type(None)} if schema.get("nullable") is True else set()
             self._found[id(schema)] = reduce(_both, found) | nullable
         return self._found[id(schema)]
+
+    def _target(self, schema: Schema) -> Any:
+        with suppress(RequestError):
+            return self._references.find(schema["$ref"]).contents if "$ref" in schema and self._references else None
+        return None
+
+    @cached_property
+    def _references(self) -> References | None:
+        with suppress(RequestError):
+            return References(self._root)
+        return None
 
 
 def _stated_types(schema: Schema) -> Types:

@@ -1,11 +1,12 @@
 """A reply held to its request, by masking the tokens that cannot come next.
 
 llguidance matches the grammars. This module adds what a chat reply needs around them, so it follows the reply through
-its thinking as `Reply` does, on the tokens' bytes. Under a JSON schema, a regex, a grammar or a required tool:
+its thinking as the reply parser does, on the tokens' bytes.
+Under a JSON schema, a regex, a grammar or a required tool:
 
     OPENING    a grammar's tokens, or those that spell the opening marker
     THINKING   anything, until its budget is spent
-    GAP        a grammar's tokens, or a little whitespace, which the reader trims
+    GAP        a grammar's tokens, or a little whitespace, which the reply parser trims
     ANSWER     a grammar's tokens, and end tokens wherever it may end
 
 A reply that may be either calls or an answer follows both grammars until one is left. In a free reply only the calls
@@ -23,6 +24,7 @@ import numpy as np
 
 from dotspec.chat.reply import ReplyForm
 from dotspec.chat.scanner import beginning_at_end
+from dotspec.constraints import numbers
 from dotspec.constraints.grammars import check, new_matcher
 from dotspec.constraints.token_table import BLANK, token_table
 from dotspec.constraints.tool_grammar import call_matcher
@@ -71,7 +73,8 @@ class Constraint:
         given = {name: source for name, source in options.items() if source is not None}
         if len(given) > 1 or not (given or form.calls or form.budget is not None):
             raise RequestError("Give exactly one of json_schema, regex and grammar.")
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._table = table = token_table(tokenizer)
         required = bool(form.calls and form.calls.required)
         self._free = not given and not required
@@ -81,7 +84,7 @@ class Constraint:
         if form.calls and required:
             self._matchers = {_CALLS: call_matcher(table.for_calls, form.calls, among_text=False)}
         elif form.calls and (given or _holds_calls(form)):
-            with suppress(RequestError):  # strict tools are served without llguidance too
+            with suppress(RequestError):  # without llguidance a strict call has no mask, and is still validated
                 self._matchers[_CALLS] = call_matcher(table.for_calls, form.calls, among_text=self._free)
         first = self._grammar_mask()
         self._start = _copies(self._matchers)  # never advanced, while `_matchers` loses those that the text has left
@@ -94,6 +97,7 @@ class Constraint:
         self._phase = Phase.THINKING if form.opened else Phase.OPENING if form.thinking else Phase.ANSWER
         self._seen = b""  # the part of a marker written so far, or the whitespace of the gap
         self._thought = 0  # tokens
+        self._tail = b""  # the last bytes of the reply, for the bound on digits
 
     @property
     def finished(self) -> bool:
@@ -103,20 +107,11 @@ class Constraint:
 
     def allowed(self) -> np.ndarray | None:
         """Which of the `vocab_size` tokens may come next, or None if all may."""
-        if self._spent:
-            return np.arange(self._vocab_size) == self._closing()[0]
-        if self._free:
-            return self._free_mask()
-        if self._phase is Phase.THINKING:  # it may not end the reply, nor its closing token start the answer unchecked
-            overshooting = self._table.overshooting(self._seen, self._closer, self.form.trim_answer)
-            return self._without([*self._tokenizer.end_tokens, *overshooting])
-        mask = self._grammar_mask()
-        if self._phase is Phase.OPENING:
-            mask[self._table.spelling(self._opener[len(self._seen) :])] = True
-        elif self._phase is Phase.GAP:
-            mask[self._table.blanks(_MAX_GAP - len(self._seen))] = True
-        mask[list(self._tokenizer.end_tokens)] = self.finished or self._may_end
-        return mask[: self._vocab_size]
+        mask = self._mask()
+        is_json = self._matchers.keys() <= {"json_schema", _CALLS}
+        if mask is not None and is_json and not self._spent and numbers.is_at_bound(self._tail):
+            numbers.end_number(mask, self._table.first_bytes(self._vocab_size), self._mask_after)
+        return mask
 
     def forced(self) -> list[int]:
         """The tokens that must come next; none where the model has a choice of text."""
@@ -134,9 +129,11 @@ class Constraint:
         """Move past a token. One that was not allowed, as a drafter's guess may be, ends the grammars."""
         if token in self._tokenizer.end_tokens:  # no part of the text, so under ignore_eos the thinking goes on
             if self._phase is not Phase.THINKING and not self._free:
-                self._phase, self._matchers = Phase.ANSWER, {}
+                self._phase = Phase.ANSWER
+                self._matchers = {}
             return
         piece = self._tokenizer.piece(token)
+        self._tail = (self._tail + piece)[-numbers.TAIL_BYTES :]
         if self._spent:  # the budget may end in the middle of a drafted call
             self._matchers = _copies(self._start)
         elif self._free:
@@ -147,7 +144,8 @@ class Constraint:
         elif self._phase is Phase.OPENING:
             self._open(token, (self._seen + piece).lstrip(BLANK))
         elif self._free:
-            self._phase, self._seen = Phase.ANSWER, _beginning(self._seen + piece, self._opener)
+            self._phase = Phase.ANSWER
+            self._seen = _beginning(self._seen + piece, self._opener)
         elif self._phase is Phase.GAP and not piece.strip(BLANK):
             self._seen += piece
         else:
@@ -159,6 +157,28 @@ class Constraint:
         other = copy.copy(self)
         other._matchers = _copies(self._matchers)
         return other
+
+    def _mask(self) -> np.ndarray | None:
+        if self._spent:
+            return np.arange(self._vocab_size) == self._closing()[0]
+        if self._free:
+            return self._free_mask()
+        if self._phase is Phase.THINKING:  # it may not end the reply, nor its closing token start the answer unchecked
+            overshooting = self._table.overshooting(self._seen, self._closer, self.form.trim_answer)
+            return self._without([*self._tokenizer.end_tokens, *overshooting])
+        mask = self._grammar_mask()
+        if self._phase is Phase.OPENING:
+            mask[self._table.spelling(self._opener[len(self._seen) :])] = True
+        elif self._phase is Phase.GAP:
+            mask[self._table.blanks(_MAX_GAP - len(self._seen))] = True
+        mask[list(self._tokenizer.end_tokens)] = self.finished or self._may_end
+        return mask[: self._vocab_size]
+
+    def _mask_after(self, token: int) -> np.ndarray:
+        fork = self.fork()
+        fork.advance(token)
+        mask = fork._mask()
+        return np.ones(self._vocab_size, bool) if mask is None else mask
 
     def _open(self, token: int, text: bytes) -> None:
         """A "<" may start the answer or the marker, so both readings are followed until one is left."""
@@ -207,7 +227,8 @@ class Constraint:
         mask = self._grammar_mask()
         if not self._matchers:
             return self._without(barred)
-        mask[barred], mask[list(self._tokenizer.end_tokens)] = False, self._may_end
+        mask[barred] = False
+        mask[list(self._tokenizer.end_tokens)] = self._may_end
         return mask[: self._vocab_size]
 
     def _without(self, barred: list[int]) -> np.ndarray | None:
@@ -228,7 +249,7 @@ class Constraint:
         return mask
 
     def _check(self, name: str) -> None:
-        """A free reply goes on without a grammar that has run into llguidance's limits."""
+        """A free reply goes on without a grammar that has run into llguidance's limits. Validation remains."""
         if not self._free:
             check(self._matchers[name], name)
         elif self._matchers[name].is_error():

@@ -1,18 +1,18 @@
 """A JSON schema as people and libraries write it, rewritten into the part of JSON Schema that llguidance enforces.
 
-Keywords that a grammar cannot enforce are left out, and every `$ref` is made to point into one flat `$defs`.
-docs/CONSTRAINTS.md lists what is enforced.
+Keywords that a grammar cannot enforce are left to validation.py, and every `$ref` is made to point into one flat
+`$defs`. docs/CONSTRAINTS.md lists which are which.
 """
 
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urljoin
 
 from dotspec.constraints.budget import ITEMS, NESTING, TEXT, Budget, Walk, run
 from dotspec.constraints.patterns import loosened, measure_regex
 from dotspec.constraints.schema_size import DEFS, measure_schema
 from dotspec.errors import RequestError
+from dotspec.schema_refs import References
 
 _SUBSCHEMAS = {"items", "additionalItems", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _LOWER, _UPPER = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
@@ -42,10 +42,11 @@ def unwrapped(source: Any) -> Any:
 
 def prepared(document: Any, budget: Budget, part: Any = None) -> dict[str, Any]:
     """The document, or a subschema of it, as a schema that stands alone, with llguidance's options."""
-    reader = _Reader(document, budget)
     if part is None:
-        reader.index()
-    schema = run(reader.rewrite(document if part is None else part, ""))
+        _count(document, budget)
+    references = References(document, pointers_only=part is not None)
+    reader = _Reader(references, budget)
+    schema = run(reader.rewrite(document if part is None else part, references.root))
     schema = (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": reader.definitions}
     measure_schema(schema, budget)
     options = document.get("x-guidance") if isinstance(document, Mapping) else None
@@ -56,71 +57,49 @@ def prepared(document: Any, budget: Budget, part: Any = None) -> dict[str, Any]:
     return schema
 
 
-class _Reader:
-    def __init__(self, document: Any, budget: Budget) -> None:
-        self.definitions: dict[str, Any] = {}
-        self._names: dict[tuple[int, str], str] = {}  # each target of a $ref, with its base, has one definition
-        self._budget = budget
-        old = isinstance(document, Mapping) and "draft-04" in str(document.get("$schema"))
-        self._id = "id" if old else "$id"
-        self._root, self._indexed = self._base(document, ""), False
-        self._places = {self._root: (document, "")}  # by URI: a schema, and the base around it
-
-    def index(self) -> None:
-        """Count the whole document, and find what `$id` and `$anchor` name. Most parts can do without."""
-        if not self._indexed:
-            self._indexed = True
-            self._index(self._places[self._root][0], "", 1)
-
-    def _index(self, value: Any, outer: str, depth: int) -> None:
-        if isinstance(value, str):
-            self._budget.spend(TEXT, len(value))
-        if not isinstance(value, (Mapping, list, tuple)):
-            return
+def _count(value: Any, budget: Budget, depth: int = 1) -> None:
+    if isinstance(value, str):
+        budget.spend(TEXT, len(value))
+    elif isinstance(value, Mapping | list | tuple):
         NESTING.check(depth)
-        self._budget.spend(ITEMS, len(value))
-        base = self._base(value, outer)
-        if isinstance(value, Mapping):
-            self._places.setdefault(base, (value, outer))
-            for anchor in (value.get("$anchor"), value.get("$dynamicAnchor"), value.get(self._id)):
-                if isinstance(anchor, str):
-                    self._places.setdefault(f"{base}#{anchor.removeprefix('#')}", (value, outer))
-            value = value.values()
-        for item in value:
-            self._index(item, base, depth + 1)
+        budget.spend(ITEMS, len(value))
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _count(item, budget, depth + 1)
 
-    def _base(self, node: Any, outer: str) -> str:
-        own = node.get(self._id) if isinstance(node, Mapping) else None
-        return self._uri(outer, own.partition("#")[0]) if isinstance(own, str) else outer
 
-    def _uri(self, base: str, reference: str) -> str:
-        self._budget.spend(TEXT, len(base))
-        return urljoin(base, reference) if reference else base
+class _Reader:
+    def __init__(self, references: References, budget: Budget) -> None:
+        self.definitions: dict[str, Any] = {}
+        self._names: dict[int, str] = {}  # the name of the definition for each target of a $ref, by its id
+        self._references = references
+        self._budget = budget
 
-    def rewrite(self, node: Any, outer: str) -> Walk[Any]:
-        """A value of the wrong type is passed on, for llguidance to name."""
+    def rewrite(self, node: Any, scope: Any) -> Walk[Any]:
+        """`scope` resolves the node's own references. A value of the wrong type is kept, for llguidance to name."""
         if not isinstance(node, Mapping):
             return node
         if node.get("not") in ({}, True):  # zod's way to say "never"
             return False
         self._budget.spend(ITEMS)
-        base = self._base(node, outer) or self._root
+
+        def rewritten(subschema: Any) -> Walk[Any]:
+            return self.rewrite(subschema, self._references.inside(subschema, scope))
+
         schema: dict[str, Any] = {}
         for key, value in node.items():
             if key == "$ref":
-                schema[key] = yield from self._reference(value, base)
-            elif key in _SUBSCHEMAS and isinstance(value, (list, tuple)):
+                schema[key] = yield from self._reference(value, scope)
+            elif key in _SUBSCHEMAS and isinstance(value, list | tuple):
                 schema[key] = []
                 for item in value:
-                    schema[key].append((yield self.rewrite(item, base)))
+                    schema[key].append((yield rewritten(item)))
             elif key in _SUBSCHEMAS or key == "propertyNames":
-                schema[key] = yield self.rewrite(value, base)
+                schema[key] = yield rewritten(value)
             elif key in ("properties", "patternProperties") and isinstance(value, Mapping):
                 schema[key] = {}
                 for name, item in value.items():
-                    schema[key][name if key == "properties" else _pattern(name, self._budget)] = yield self.rewrite(
-                        item, base
-                    )
+                    name = name if key == "properties" else _pattern(name, self._budget)
+                    schema[key][name] = yield rewritten(item)
             elif key == "pattern":
                 schema[key] = _pattern(value, self._budget)
             elif key in _VALUES or key in ("properties", "patternProperties"):
@@ -129,30 +108,13 @@ class _Reader:
         _fit_numbers(schema)
         return schema
 
-    def _reference(self, reference: Any, base: str) -> Walk[str]:
-        target, outer = self._find(reference, base)
-        key = id(target), outer
+    def _reference(self, reference: Any, scope: Any) -> Walk[str]:
+        target = self._references.find(reference, scope)
+        key = id(target.contents)
         if key not in self._names:
             self._names[key] = name = str(len(self._names))
-            self.definitions[name] = yield self.rewrite(target, outer)
+            self.definitions[name] = yield self.rewrite(target.contents, target.resolver)
         return DEFS + self._names[key]
-
-    def _find(self, reference: Any, base: str) -> tuple[Any, str]:
-        try:
-            address, _, fragment = reference.partition("#")
-            uri, fragment = self._uri(base, address), unquote(fragment)
-            anchored = fragment and not fragment.startswith("/")
-            if anchored or uri not in self._places:
-                self.index()
-            if anchored:
-                return self._places[f"{uri}#{fragment}"]
-            node, outer = self._places[uri]
-            for step in fragment.split("/")[1:]:
-                step, outer = step.replace("~1", "/").replace("~0", "~"), self._base(node, outer)
-                node = node[int(step) if isinstance(node, (list, tuple)) and step.isdecimal() else step]
-        except (AttributeError, LookupError, TypeError):
-            raise RequestError(f"the $ref {reference!r:.100} points to nothing in the schema.") from None
-        return node, outer
 
     def _name_properties(self, schema: dict[str, Any]) -> None:
         """Say a dictionary's `propertyNames` with `patternProperties`, if they are a pattern or a list."""

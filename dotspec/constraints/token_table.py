@@ -5,6 +5,8 @@ from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from dotspec.chat.scanner import WHITESPACE
 from dotspec.constraints.grammars import import_llguidance
 from dotspec.tokenizer import Tokenizer
@@ -24,7 +26,9 @@ class TokenTable:
         self._pieces = pieces = [tokenizer.piece(token) for token in range(len(tokenizer))]
         self.blank_first = [token for token, piece in enumerate(pieces) if piece and piece[0] in BLANK]
         self._blanks = [token for token in self.blank_first if not pieces[token].strip(BLANK)]
-        self.spelling, self.completing = cache(self._spelling), cache(self._completing)
+        self.first_bytes = cache(self._first_bytes)
+        self.spelling = cache(self._spelling)
+        self.completing = cache(self._completing)
         self.overshooting = cache(self._overshooting)
 
     @cached_property
@@ -44,6 +48,12 @@ class TokenTable:
         llguidance = import_llguidance()
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Adapter(self._tokenizer, self._pieces, special)))
 
+    def _first_bytes(self, vocab_size: int) -> np.ndarray:
+        """Each token's, or 0 for a token without text."""
+        first = np.zeros(vocab_size, np.uint8)
+        first[: len(self._pieces)] = [piece[0] if piece else 0 for piece in self._pieces[:vocab_size]]
+        return first
+
     def _spelling(self, rest: bytes) -> list[int]:
         """The tokens that go on with the rest of a marker, or complete it and add only whitespace."""
         return [
@@ -58,7 +68,8 @@ class TokenTable:
 
     def _overshooting(self, seen: bytes, marker: bytes, trim: bool) -> list[int]:
         """Those of them that add text which would be part of the answer."""
-        ignored, tokens = BLANK if trim else b"", self.completing(seen, marker)
+        ignored = BLANK if trim else b""
+        tokens = self.completing(seen, marker)
         return [token for token in tokens if (seen + self._pieces[token]).partition(marker)[2].strip(ignored)]
 
 
@@ -72,7 +83,8 @@ class _Adapter:
         self._tokenizer = tokenizer
         self.tokens = [*pieces, b"<end of grammar>"]
         self._byte_tokens = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
-        self.bos_token_id, self.eos_token_id = None, len(pieces)
+        self.bos_token_id = None
+        self.eos_token_id = len(pieces)
         self.special_token_ids = [*special, self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:

@@ -16,10 +16,11 @@ from typing import Any
 
 from dotspec.chat import tools as forms
 from dotspec.chat.calls import CallRules
-from dotspec.chat.schemas import Schema, argument_types, referred
+from dotspec.chat.schemas import Schema, argument_types
 from dotspec.chat.values import GEMMA_QUOTE, dump
 from dotspec.constraints.budget import LimitError
 from dotspec.constraints.grammars import embedded, import_llguidance, new_matcher
+from dotspec.constraints.schema_size import DEFS
 from dotspec.errors import RequestError
 
 _ANY_ARGUMENTS: Schema = {"type": "object"}
@@ -269,12 +270,12 @@ class _Grammar:
         parts: Any = None
         match schema:
             case {"$ref": reference} if len(schema) == 1:
-                parts = [referred(self._root, reference)]
+                parts = [self._root["$defs"][reference.removeprefix(DEFS)]]
             case {"anyOf": [*listed]} | {"oneOf": [*listed]} | {"allOf": [_] as listed} if len(schema) == 1:
                 parts = listed
             case {"type": [_, *_] as kinds} if _choices(schema) is None:
                 parts = [{"type": kind} if kind == "null" else {**schema, "type": kind} for kind in kinds]
-        if not parts or None in parts or not depth or len(parts) > 16:
+        if not parts or not depth or len(parts) > 16:
             return [schema]
         return [branch for part in parts for branch in self._branches(part, depth - 1)]
 

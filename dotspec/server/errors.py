@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from dotspec.errors import ContextError, DotspecError, RequestError
+from dotspec.errors import ContextError, DotspecError, RequestError, SchemaError
 
 TOO_LONG = "context_length_exceeded"  # clients trim their history when they see this code
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -15,20 +15,33 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
-    def __init__(self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: int = 400,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        text: str | None = None,
+    ) -> None:
         # A message may quote the request, and JSON inside one of its strings can spell a lone surrogate.
         self.message = message.encode(errors="backslashreplace").decode()
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
+        self._written = {} if text is None else {"text": text}  # by the model, where that broke a schema
         super().__init__(self.message)
 
     def for_openai(self) -> dict[str, Any]:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code, **self._written}
+        }
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         opening = "prompt is too long: " if self.code == TOO_LONG else ""  # that protocol has these words for a code
-        error: dict[str, Any] = {"type": kind, "message": opening + self.message}
+        error: dict[str, Any] = {"type": kind, "message": opening + self.message, **self._written}
         if self.param == "thread":  # the SDK's tool runner asks for one, and on this code sends whole histories instead
             error["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
         return {"type": "error", "error": error}
@@ -42,6 +55,8 @@ def explain(error: Exception) -> ApiError:
     """What the client is told about an exception."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, SchemaError):  # not a 5xx, on which clients would ask again for the same answer
+        return ApiError(str(error), code="schema_violation", text=error.text)
     if isinstance(error, RequestError):
         return ApiError(str(error), code=TOO_LONG if isinstance(error, ContextError) else None)
     if isinstance(error, DotspecError):  # the engine is closed or out of memory, or its weights are damaged

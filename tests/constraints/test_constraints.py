@@ -188,3 +188,33 @@ def test_the_cache_does_not_keep_a_tokenizer_alive():
     del tokenizer
     gc.collect()
     assert reference() is None
+
+
+def written_by(liking, constraint):
+    """The text of a model that always writes the first allowed character of `liking`, and else ends."""
+    tokens = [WHOLE.encode(character)[0] for character in liking]
+    text = ""
+    while allowed := [token for token in tokens if constraint.allowed()[token]]:
+        constraint.advance(allowed[0])
+        text += WHOLE.decode(allowed[:1])
+        assert len(text) < 400
+    assert constraint.allowed()[min(WHOLE.end_tokens)]
+    return text
+
+
+@pytest.mark.parametrize(
+    ("schema", "liking", "expected"),
+    [
+        ({}, "0.", "0." + "0" * 32),
+        ({"type": "integer"}, "9", "9" * 64),
+        ({"type": "array", "items": {"type": "number"}}, "[1.e]", f"[{'1' * 64}.{'1' * 32}e111]"),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, "0.1", "0." + "0" * 32 + "1"),
+        ({"type": "string", "maxLength": 99}, '7"', '"' + "7" * 99 + '"'),
+    ],
+)
+def test_a_number_has_a_bound_on_its_digits_and_a_string_has_none(schema, liking, expected):
+    assert written_by(liking, constrain(json_schema=schema)) == expected
+
+
+def test_a_regex_keeps_all_its_digits():
+    assert written_by("7", constrain(regex="[0-9]{1,99}")) == "7" * 99
