@@ -1,16 +1,22 @@
-"""One writer at a time for a file, across processes. The system releases a lock when its process dies."""
+"""Writing a file safely: one process at a time, and whole or not at all."""
 
 import contextlib
 import logging
+import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from dotspec.errors import RequestError
 
 
 @contextlib.contextmanager
 def exclusive(path: Path, *, wait: bool = False) -> Iterator[None]:
-    """Hold the right to write `path`, whose folder is created. If another process has it, refuse or wait."""
+    """Hold the right to write `path`, whose folder is created. If another process has it, refuse or wait.
+
+    The system releases the lock when its process dies.
+    """
     import filelock  # slow to import
 
     real = path.resolve()
@@ -29,3 +35,21 @@ def exclusive(path: Path, *, wait: bool = False) -> Iterator[None]:
         with contextlib.suppress(OSError):  # Windows refuses, and there `release` removes it
             Path(lock.lock_file).unlink()
         lock.release()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, like: Path | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole. It keeps the permissions of `path`, or else of `like`."""
+    real = path.resolve()
+    staged = real.with_name(f".{real.name}.part")
+    staged.unlink(missing_ok=True)
+    if model := next((each for each in (real, like) if each and each.exists()), None):
+        mode = stat.S_IMODE(model.stat().st_mode)
+    try:
+        with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(real)
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,24 +1,36 @@
 """`dotspec chat`: a conversation, typed at a terminal or piped in with a message on each line."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from dotspec import inputs
 from dotspec.cli import flags, session, terminal
-from dotspec.errors import ContextError, RequestError
+from dotspec.cli.saved_chat import Messages, read_chat, without_system, write_chat
+from dotspec.errors import ContextError, DotspecError, RequestError
 from dotspec.results import Chunk
 
 if TYPE_CHECKING:
     from dotspec.engine import Engine
 
-HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves. End a line with \\ to go on."
+HELP = """\
+/save FILE   Save the conversation; `dotspec chat MODEL --resume FILE` goes on with it
+/clear       Start afresh
+/exit        Leave, as Ctrl-D does
+Ctrl-C       Stop a reply, or clear the line
+\\            At the end of a line: go on with the message in the next
+//           At the start of a message: send it with one slash"""
+_COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /usr/bin is none
 
 
 def chat(
     model: flags.Model,
     *,
+    resume: Annotated[str | None, typer.Option(metavar="FILE", help="Go on with a chat that /save wrote.")] = None,
     recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
@@ -26,69 +38,131 @@ def chat(
 ) -> None:
     """Talk with a model."""
     options = generation.options() | chatting.keywords()
+    history = [] if resume is None else read_chat(resume)
+    if chatting.system is not None:
+        history = chatting.opening() + without_system(history)
     typed = bool(sys.stdin and sys.stdin.isatty())
     with session.load(model, **loading.arguments()) as engine:
-        options = session.with_recommended(engine, options, typed if recommended is None else recommended)
-        history = chatting.opening()
+        conversation = Conversation(engine, session.Defaults(engine, recommended), options, history, resume)
+        if resume is not None:
+            conversation.recall(typed)
         if typed:
-            terminal.note(HELP)
-        for text in _messages(_typed_lines() if typed else inputs.read_lines("-")):
-            if text in ("/exit", "/quit"):
+            terminal.note("Type a message, or /help. Ctrl-D leaves.")
+        for text in _typed_messages() if typed else _messages(inputs.read_lines("-")):
+            command = _COMMAND.fullmatch(text.strip())
+            if command and command[1].lower() in ("/exit", "/quit", "/bye"):
                 break
-            if text == "/clear":
-                history = chatting.opening()
-                terminal.note("The conversation starts afresh.")
-            elif text == "/help":
-                terminal.note(HELP)
-            else:
-                history = _turn(engine, history, text, options, typed)
+            try:
+                if command:
+                    conversation.obey(command[1].lower(), command[2])
+                else:
+                    conversation.ask(text.removeprefix("/") if text.startswith("//") else text)
+            except KeyboardInterrupt:
+                if not typed:
+                    raise
+                terminal.note("[stopped]")
+            except DotspecError as error:  # at a terminal, the conversation must outlast it
+                if not typed:
+                    raise
+                terminal.error(f"{error}{'' if command else ' That message was left out.'}")
 
 
-def _turn(
-    engine: "Engine", history: list[dict[str, Any]], text: str, options: dict[str, Any], typed: bool
-) -> list[dict[str, Any]]:
-    """The history after one more turn. At a terminal, a stopped or refused turn does not end the chat."""
-    question = {"role": "user", "content": text}
-    seen: list[Chunk] = []
-    try:
-        asked = _with_room(engine, [*history, question], options)
-        chunks = engine.stream(asked, **options)
-        if dropped := (len(history) + 1 - len(asked)) // 2:
-            terminal.note(f"The context is full, so the oldest turns are dropped: {dropped} of {len(history) // 2}.")
-        session.show_reply(engine, chunks, seen)
-    except KeyboardInterrupt:
-        if not typed:
-            raise
-        terminal.note("[stopped]")
-    except RequestError as error:
-        if not typed:
-            raise
-        terminal.error(f"{error} That message was left out.")
-        return history
-    answer = {"role": "assistant", "content": "".join(chunk.text for chunk in seen)}
-    if reasoning := "".join(chunk.reasoning for chunk in seen):
-        answer["reasoning_content"] = reasoning
-    return [*asked, answer] if seen else history
+class Conversation:
+    def __init__(
+        self,
+        engine: "Engine",
+        defaults: session.Defaults,
+        options: dict[str, Any],
+        history: Messages,
+        file: str | None,
+    ) -> None:
+        self.engine = engine
+        self.defaults = defaults
+        self.options = options
+        self.messages = without_system(history)  # all of them, which is what /save writes
+        self.system = history[: len(history) - len(self.messages)]
+        self.start = 0  # of the messages that the model still reads
+        self.file = file
 
-
-def _with_room(engine: "Engine", messages: list[dict[str, Any]], options: dict[str, Any]) -> list[dict[str, Any]]:
-    """The messages, less their oldest turns if the reply would lack room. A system message stays.
-
-    After a drop the whole prompt must be read again, so enough goes that the next turns fit too.
-    """
-    context, first = engine.model.context, int(messages[0]["role"] == "system")
-    limit = context - max(1, min(options.get("max_tokens", context), context // 4))
-
-    def exceeds(count: int) -> bool:
+    def recall(self, show: bool) -> None:
+        """Check a resumed conversation now, and not after the user has typed."""
         try:
-            return len(engine.render(messages, **options | {"max_prompt_tokens": context})) > count
+            self.engine.render([*self.system, *self.messages, {"role": "user", "content": "Go on."}], **self.options)
         except ContextError:
-            return True
+            pass  # the oldest turns will be dropped
+        except RequestError as error:
+            raise RequestError(f"Cannot go on with {self.file}. {error}") from None
+        terminal.note(f"Going on from {self.file}, which has {len(self.messages)} messages.")
+        for message in self.messages[-2:] if show else ():
+            terminal.note(f"{'> ' * (message['role'] == 'user')}{message.get('content') or ''}")
 
-    wanted = limit
-    while (turns := (len(messages) - first) // 2) and exceeds(wanted if turns > 1 else limit):
-        messages, wanted = messages[:first] + messages[first + 2 :], context // 2
-    return messages
+    def obey(self, command: str, argument: str | None) -> None:
+        if command == "/save":
+            file = argument.strip("\"'") if argument else self.file
+            if not file:
+                raise RequestError("/save needs a file's name, such as /save chat.json")
+            write_chat(file, self.system + self.messages)
+            self.file = file
+            terminal.note(f"Saved {len(self.messages)} messages in {file}.")
+        elif command == "/clear":
+            self.messages = []
+            self.start = 0
+            self.file = None
+            terminal.note("The conversation starts afresh.")
+        elif command in ("/help", "/?"):
+            terminal.note(HELP)
+        else:
+            terminal.note(f"Unknown command {command}, so nothing was sent. /help lists the commands.", "red")
+
+    def ask(self, text: str) -> None:
+        """A reply that is stopped stays in the history as far as it got. A refused message does not."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        start = self._start_with_room(messages)
+        prompt, options = self.defaults.fill(self.system + messages[start:], self.options)
+        chunks = self.engine.stream(prompt, **options)
+        if start > self.start:
+            dropped = sum(message["role"] == "user" for message in messages[:start])
+            terminal.note(f"The context is full, so the oldest turns are dropped: {dropped} so far. /save keeps them.")
+        seen: list[Chunk] = []
+        try:
+            session.show_reply(self.engine, chunks, seen)
+        except DotspecError:
+            seen.clear()
+            raise
+        finally:
+            if seen:
+                self.messages = [*messages, _as_message(seen)]
+                self.start = start
+
+    def _start_with_room(self, messages: Messages) -> int:
+        """Where the prompt must start for the reply to have room. The last turn before the question goes last.
+
+        After a drop the whole prompt needs a new prefill, so enough goes that the next turns fit too.
+        """
+        context = self.engine.model.context
+        limit = context - max(1, min(self.options.get("max_tokens", context), context // 4))
+
+        def exceeds(start: int, count: int) -> bool:
+            prompt, options = self.defaults.fill(self.system + messages[start:], self.options)
+            try:
+                return len(self.engine.render(prompt, **options | {"max_prompt_tokens": context})) > count
+            except ContextError:
+                return True
+
+        start = self.start
+        wanted = limit
+        later_turns = [at for at, message in enumerate(messages) if at > start and message["role"] == "user"]
+        while later_turns and exceeds(start, wanted if len(later_turns) > 1 else limit):
+            start = later_turns.pop(0)
+            wanted = context // 2
+        return start
+
+
+def _as_message(chunks: list[Chunk]) -> dict[str, Any]:
+    message = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}
+    if reasoning := "".join(chunk.reasoning for chunk in chunks):
+        message["reasoning_content"] = reasoning
+    return message
 
 
 def _messages(lines: Iterator[str]) -> Iterator[str]:
@@ -106,11 +180,21 @@ def _messages(lines: Iterator[str]) -> Iterator[str]:
         yield inputs.as_message(text)
 
 
-def _typed_lines() -> Iterator[str]:
+def _typed_messages() -> Iterator[str]:
+    """Ctrl-C drops the message being typed, with its earlier lines."""
     with contextlib.suppress(ImportError):  # Windows has none, and its console edits lines itself
         import readline
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
+    while True:
+        try:
+            yield from _messages(_typed_lines())
+            return
+        except KeyboardInterrupt:
+            terminal.note("\nCtrl-D or /exit leaves.")
+
+
+def _typed_lines() -> Iterator[str]:
     while True:
         try:
             if sys.stdout.isatty():
@@ -119,8 +203,5 @@ def _typed_lines() -> Iterator[str]:
                 print("> ", end="", file=sys.stderr, flush=True)
                 yield input()
         except EOFError:
-            terminal.note("")
-            return
-        except KeyboardInterrupt:
             terminal.note("")  # the shell's prompt gets a line of its own
-            raise
+            return

@@ -22,7 +22,8 @@ def perplexity(
     backend: flags.Backend = None,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
-    text = inputs.read_text(file)
+    with terminal.waiting_for_stdin(file == "-"):
+        text = inputs.read_text(file)
     arguments = flags.given(context=context, threads=threads, backend=backend)
     with session.load(model, mtp=False, cache_bytes=0, **arguments) as engine, terminal.progress("Scoring") as progress:
         tokens, window = engine.tokenizer.prompt(text), context or min(WINDOW, engine.model.context)

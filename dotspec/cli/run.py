@@ -14,13 +14,17 @@ from dotspec.cli.arguments import argument
 from dotspec.errors import RequestError
 from dotspec.results import Chunk
 
+MOST_PIPED_BYTES = 64 << 20  # far past any context; an endless pipe must not fill the disk
+
 
 def run(
     model: flags.Model,
-    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Leave out, or give -, to read stdin.")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Piped text is appended to it.")] = None,
     *,
     prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
-    stdin: Annotated[bool, typer.Option("--stdin", help="Append what is piped in to the prompt.")] = False,
+    stdin: Annotated[
+        bool | None, typer.Option("--stdin/--no-stdin", help="By default, stdin is read unless it is a terminal.")
+    ] = None,
     continue_final_message: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Let the reply go on from this beginning.")
     ] = None,
@@ -37,19 +41,21 @@ def run(
     )
     if raw and templated:
         raise typer.BadParameter(f"--{min(templated).replace('_', '-')} needs the chat template.", param_hint="--raw")
-    options, text = generation.options(), _read_prompt(prompt, prompt_file, stdin, raw)
+    options = generation.options()
+    parts = _read_prompt(prompt, prompt_file, stdin)
+    text = "".join(parts) if raw else "\n\n".join(filter(None, map(inputs.as_message, parts)))
+    if not text:
+        raise RequestError("The prompt is empty.")
     request: Any = text
     if not raw:
-        request = [*chatting.opening(), {"role": "user", "content": inputs.as_message(text)}]
+        request = [*chatting.opening(), {"role": "user", "content": text}]
         options |= chatting.keywords()
     if continue_final_message is not None:
         request.append({"role": "assistant", "content": argument(continue_final_message)})
         options["continue_final_message"] = True
-    if not (text if raw else text.strip()):
-        raise RequestError("The prompt is empty.")
 
     with session.load(model, **loading.arguments()) as engine:
-        options = session.with_recommended(engine, options, recommended)
+        request, options = session.Defaults(engine, recommended).fill(request, options, seed=session.SEED)
         if as_json:
             reply = engine.generate(request, **options) if raw else engine.chat(request, **options)
             terminal.write_json(dataclasses.asdict(reply))
@@ -59,26 +65,25 @@ def run(
             session.explain_fallback(seen[-1].stats, options)
 
 
-def _read_prompt(prompt: str | None, file: str | None, append_stdin: bool, raw: bool) -> str:
+def _read_prompt(prompt: str | None, file: str | None, stdin: bool | None) -> list[str]:
+    """The argument or the file, and then what is piped in."""
     if prompt is not None and file is not None:
         raise typer.BadParameter("Give PROMPT or --prompt-file, not both.")
-    if prompt is None and file is None and not append_stdin and sys.stdin and sys.stdin.isatty():
-        raise typer.BadParameter("Give a PROMPT, pipe one in, or use --prompt-file. To talk, use `dotspec chat`.")
-    if prompt in (None, "-") and file in (None, "-"):
-        return inputs.read_text("-")
-    text = inputs.read_text(file) if file is not None else argument(prompt or "")
-    if append_stdin:
-        piped = inputs.read_text("-")
-        return text + piped if raw else f"{inputs.as_message(text)}\n\n{inputs.as_message(piped)}"
-    if _stdin_is_fed() and file != "/dev/stdin":
-        terminal.note("Standard input was not read. --stdin appends it to the prompt.")
-    return text
+    if "-" in (prompt, file) or file == "/dev/stdin":
+        return [_read_stdin()]
+    if stdin is None:
+        stdin = bool(sys.stdin) and not sys.stdin.isatty()
+    if prompt is None and file is None:
+        if not stdin:
+            raise typer.BadParameter("Give a PROMPT, pipe one in, or use --prompt-file. To talk, use `dotspec chat`.")
+        return [_read_stdin()]
+    text = argument(prompt or "") if file is None else inputs.read_text(file)
+    piped = _read_stdin(" --no-stdin leaves it unread.") if stdin else ""
+    if stdin and not piped and sys.stdin and stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode):
+        terminal.note("Nothing came through the pipe, so the prompt stands alone.")
+    return [text, piped]
 
 
-def _stdin_is_fed() -> bool:
-    """Told without reading, which could wait for ever, or take the input of a loop around this command."""
-    try:
-        status = os.fstat(sys.stdin.fileno())
-    except (AttributeError, OSError, ValueError):  # closed, or not a real file
-        return False
-    return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
+def _read_stdin(advice: str = "") -> str:
+    with terminal.waiting_for_stdin(True, advice):
+        return inputs.read_text("-", MOST_PIPED_BYTES)

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import dotspec
-from dotspec.cli import terminal
+from dotspec.cli import flags, terminal
 from dotspec.cli.trace import show_round
 from dotspec.results import Chunk, Stats, TokenLogprob
 
 if TYPE_CHECKING:
     from dotspec.engine import Engine
+
+SEED = 0  # of `run` and `batch`, so that a command repeats
 
 
 def load(model: str, **arguments: Any) -> Engine:
@@ -80,11 +82,19 @@ def explain_fallback(stats: Stats | None, options: dict[str, Any]) -> None:
         terminal.note(f"Drafts came from the text itself. {stats.reason}.")
 
 
-def with_recommended(engine: Engine, options: dict[str, Any], wanted: bool | None) -> dict[str, Any]:
-    """`options`, and if `wanted` the file's own sampling settings for what they leave out."""
-    if not wanted:
-        return options
-    taken = {name: value for name, value in engine.recommended.items() if name not in options}
-    if taken:
-        terminal.note(f"Sampling as the file recommends: {', '.join(f'{k} {v:g}' for k, v in taken.items())}.")
-    return options | taken
+class Defaults:
+    """Fills in what the flags leave out."""
+
+    def __init__(self, engine: Engine, wanted: bool | None) -> None:
+        self.engine = engine
+        self.wanted = wanted
+        self.announced: dict[str, Any] = {}
+
+    def fill(self, prompt: Any, options: dict[str, Any], seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+        """`prompt` is a text or messages, and `seed` the one to use if nothing else gives one."""
+        found = {} if self.wanted is False else self.engine.recommended
+        taken = {name: value for name, value in found.items() if name not in options}
+        if taken and not self.announced:
+            self.announced = taken
+            terminal.note(f"Using the model's settings: {', '.join(f'{k} {v}' for k, v in taken.items())}.")
+        return prompt, flags.given(seed=seed) | taken | options

@@ -136,6 +136,18 @@ def size(count: float) -> str:
 
 
 @contextlib.contextmanager
+def waiting_for_stdin(is_read: bool, advice: str = "") -> Iterator[None]:
+    """Says so if the block has not ended after a moment, as a pipe may stay open and silent for ever."""
+    timer = threading.Timer(QUIET_SECONDS, note, [f"Waiting for standard input to end.{advice}"])
+    if is_read:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
     """A function of (done, total) that draws a bar on a terminal, and writes a line now and then in a log.
 

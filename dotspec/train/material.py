@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from dotspec.errors import RequestError
-from dotspec.inputs import read_prompts, read_text
+from dotspec.inputs import read_prompts, read_texts
 from dotspec.train.prompts import Task
 
 Material = str | os.PathLike[str] | Sequence[str] | None  # a file's name, or a list of the texts themselves
@@ -18,7 +18,7 @@ _PASSAGE = re.compile(r".{1,1500}\Z|.{500,1500}\n\n|.{500,1500}\n|.{500,1500} |.
 
 def own_tasks(prompts: Material, text: Material) -> list[Task]:
     questions = _texts("prompts", prompts, lambda path: list(read_prompts(path).values()))
-    passages = (passage for whole in _texts("text", text, _read_whole) for passage in _PASSAGE.findall(whole))
+    passages = (passage for whole in _texts("text", text, read_texts) for passage in _PASSAGE.findall(whole))
     return [Task("ask", each) for each in questions] + [Task("read", each) for each in passages if each.strip()]
 
 
@@ -30,9 +30,3 @@ def _texts(name: str, given: Material, read: Callable[[str], list[str]]) -> list
     if given and isinstance(given, list | tuple) and all(isinstance(each, str) and each.strip() for each in given):
         return list(given)
     raise RequestError(f"{name} must be a file's name, or a list of texts with none of them empty.")
-
-
-def _read_whole(path: str) -> list[str]:
-    if not (text := read_text(path)).strip():
-        raise RequestError(f"{path} is empty, so there is no text to learn. Give another file, or leave it out.")
-    return [text]

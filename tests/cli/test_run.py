@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import json
 import re
-from types import SimpleNamespace
+import sys
 
 import pytest
 
@@ -74,20 +74,22 @@ def test_chat_keywords_and_the_prompts_logprobs(cli, requests):
     given = "--parse-special --thinking-budget 4 --reasoning-effort low --prompt-logprobs 1 --max-tokens 0"
     assert "'<|im_end|>' -" in cli("run", "fable", "Hi", *given.split()).err
     keywords = {"parse_special": True, "thinking_budget": 4, "reasoning_effort": "low"}
-    assert requests[0][1] == keywords | {"prompt_logprobs": 1, "max_tokens": 0}
+    assert requests[0][1] == keywords | {"prompt_logprobs": 1, "max_tokens": 0, "seed": 0}
 
 
-def test_the_files_sampling_settings_fill_in_on_request(cli, requests, tmp_path, monkeypatch):
+def test_the_files_sampling_settings_fill_in_what_is_left_out(cli, requests, tmp_path):
     model = write_model(tmp_path / "m.gguf", metadata={"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
     given = "--top-k", 5, "--max-tokens", 1, "--backend", "numpy"
-    cli("run", model, "Hi", *given)
+    assert "settings: temperature 0.6." in cli("run", model, "Hi", *given).err
     cli("chat", model, *given, stdin=b"Hi")
-    assert "recommends: temperature 0.6." in cli("run", model, "Hi", *given, "--recommended").err
-    monkeypatch.setattr("dotspec.cli.chat._typed_lines", lambda: iter(["Hi"]))
-    monkeypatch.setattr("dotspec.cli.chat.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True)))
-    cli("chat", model, *given)
-    cli("chat", model, *given, "--no-recommended")
-    assert [options.get("temperature") for _, options in requests] == [None, None, 0.6, 0.6, None]
+    cli("run", model, "Hi", *given, "--no-recommended", "--seed", 3)
+    cli("chat", model, *given, "--temperature", 0, stdin=b"Hi")
+    assert [(options.get("temperature"), options.get("seed")) for _, options in requests] == [
+        (0.6, 0),
+        (0.6, None),
+        (None, 3),
+        (0, None),
+    ]
     assert {options["top_k"] for _, options in requests} == {5}
 
 
@@ -109,7 +111,7 @@ def test_prompt_files_and_stdin_in_any_unicode_encoding(cli, requests, tmp_path,
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        ("Hello\nZoë".encode("cp1252"), "line 2, is not UTF-8 text: it has the byte 0xeb"),
+        ("Hello\nПривет, мир".encode("cp1251"), "line 2, is not UTF-8 text: it has the byte 0xcf"),
         (b"One stray zero\0\n", "the byte 0x00"),
         (codecs.BOM_UTF16_LE + b"H\0i", "not valid UTF-16"),
         (b" \r\n", "prompt is empty"),
@@ -143,13 +145,16 @@ def test_a_template_inside_tokenizer_config(cli, tmp_path, named):
     assert status == 1 and "chat_template.jinja" in err
 
 
-def test_piped_text_beside_a_prompt_is_appended_or_pointed_out(cli, requests):
+def test_piped_text_is_appended_to_the_prompt(cli, requests, monkeypatch):
     command = "run", "fable", "Sum up:", "--max-tokens", 0
-    assert "--stdin" in cli(*command, stdin=b"A fox.\n").err
-    assert "--stdin" not in cli(*command).err + cli(*command, "--stdin", stdin=b"A fox.\n").err
-    assert [messages[0]["content"] for messages, _ in requests] == ["Sum up:", "Sum up:", "Sum up:\n\nA fox."]
-    cli(*command, "--stdin", "--raw", stdin=b" a fox\n")
+    for more in [], ["--stdin"], ["--no-stdin"]:
+        assert "Windows" not in cli(*command, *more, stdin=b"A fox.\n").err
+    cli(*command)
+    assert [messages[0]["content"] for messages, _ in requests] == ["Sum up:\n\nA fox."] * 2 + ["Sum up:"] * 2
+    cli(*command, "--raw", stdin=b" a fox\n")
     assert requests[-1][0] == "Sum up: a fox\n"
+    monkeypatch.setattr("dotspec.cli.run.MOST_PIPED_BYTES", 3)
+    assert "longer than 3 bytes" in cli(*command, stdin=b"A fox.").err
 
 
 def test_thinking_goes_to_stderr(cli, tmp_path):
@@ -197,10 +202,11 @@ def test_chat_keeps_and_clears_its_history(cli, requests):
     assert err.count("| prompt") == 3 and "cached" in err
 
 
-def test_chat_drops_its_oldest_turns_when_the_context_fills(cli, requests):
+def test_chat_drops_its_oldest_turns_when_the_context_fills(cli, requests, tmp_path):
     lines = [f"Count from {n} to 9." for n in range(9)]
     flags = "--context", 130, "--max-tokens", 8, "--ignore-eos", "--system", "Hi"
-    status, _, err = cli("chat", "fable", *flags, stdin="\n".join(lines).encode())
+    status, _, err = cli("chat", "fable", *flags, stdin="\n".join([*lines, f"/save {tmp_path}/a"]).encode())
+    assert len(json.loads((tmp_path / "a").read_bytes())) == 1 + 2 * 9
     assert status == 0 and err.count("[8 tokens") == 9 and 0 < err.count("oldest turns are dropped") < 5
     for turn, (messages, _) in enumerate(requests):
         asked = [message["content"] for message in messages if message["role"] == "user"]
@@ -209,6 +215,33 @@ def test_chat_drops_its_oldest_turns_when_the_context_fills(cli, requests):
         )
     status, _, err = cli("chat", "fable", "--context", 20, stdin=b"Hi\n" + FOX["text"].encode())
     assert status == 1 and "context of 20" in err and "dropped" not in err
+
+
+def test_a_saved_chat_goes_on_and_replaces_no_other_file(cli, requests, tmp_path):
+    file = tmp_path / "my chat.json"
+    flags = "--max-tokens", 90, "--draft-tokens", 0
+    assert cli("chat", "fable", *flags, stdin=f"{HERON['question']}\n/save {file}".encode()).status == 0
+    saved = [{"role": "user", "content": HERON["question"]}, {"role": "assistant", "content": HERON["text"]}]
+    assert json.loads(file.read_bytes()) == saved and (sys.platform == "win32" or not file.stat().st_mode & 0o077)
+    assert cli("chat", "fable", "--max-tokens", 1, "--resume", file, "--system", "Hi", stdin=b"More\n/save").status == 0
+    asked = [{"role": "system", "content": "Hi"}, *saved, {"role": "user", "content": "More"}]
+    assert requests[-1][0] == asked == json.loads(file.read_bytes())[:-1]
+    content = file.read_bytes()
+    status, _, err = cli("chat", "fable", "--resume", file, stdin=f"/clear\n/save {file}".encode())
+    assert status == 1 and "holds something else" in err and file.read_bytes() == content
+
+
+@pytest.mark.parametrize("content", ["Hi", '["Hi"]', '[{"role": "wizard", "content": "Hi"}]'])
+def test_only_a_chat_is_resumed(cli, tmp_path, content):
+    (tmp_path / "a.json").write_text(content)
+    status, _, err = cli("chat", "fable", "--resume", tmp_path / "a.json")
+    assert status == 1 and "a.json" in err
+
+
+def test_a_command_is_not_sent_to_the_model(cli, requests):
+    _, _, err = cli("chat", "fable", "--max-tokens", 0, stdin=b"/help\n/sav x\n/usr/bin is?\n//save me\n/BYE\nHi")
+    assert [messages[-1]["content"] for messages, _ in requests] == ["/usr/bin is?", "/save me"]
+    assert "--resume" in err and "Unknown command /sav" in err
 
 
 def test_demo_marks_exactly_the_accepted_drafts(cli):

@@ -74,6 +74,14 @@ def test_an_early_end_is_quiet(ending):
         assert not re.search(rb"Traceback|Error|Exception", process.stderr.read())
 
 
+def test_a_silent_pipe_is_waited_for_with_a_word():
+    command = [*COMMAND, "run", "fable", "Count", "--raw", "--max-tokens", "3"]
+    with subprocess.Popen(command, **PIPES | {"stdin": subprocess.PIPE}) as process:
+        assert b"--no-stdin" in process.stderr.readline()
+        out, err = process.communicate(b" 1234567890" * 3)
+    assert process.returncode == 0 and out and int(re.search(rb"prompt (\d+)", err)[1]) > 30
+
+
 @posix
 def test_chat_at_a_terminal():
     keyboard, screen = os.openpty()
@@ -94,7 +102,12 @@ def test_chat_at_a_terminal():
         process.send_signal(signal.SIGINT)
         wait_for("[stopped]")
         wait_for("> ")
-        os.write(keyboard, b"/exit\n")
+        os.write(keyboard, b"/ex")
+        wait_for("/ex")
+        while not select.select([keyboard], [], [], 0.2)[0]:  # readline misses a signal that comes while it echoes
+            process.send_signal(signal.SIGINT)
+        wait_for("> ")
+        os.write(keyboard, b"/exit\n")  # not /ex/exit
         assert process.wait(60) == 0
     finally:
         process.kill()

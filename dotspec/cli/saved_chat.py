@@ -1,0 +1,51 @@
+"""A conversation on disk: a JSON list of OpenAI's messages. docs/CLI.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from dotspec.errors import RequestError
+from dotspec.inputs import read_text
+from dotspec.locks import replacing
+
+Messages = list[dict[str, Any]]
+
+
+def read_chat(file: str) -> Messages:
+    """The body of a request is taken too. The engine checks what each message holds."""
+    text = read_text(file)
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{file} is not a saved chat, as it is not valid JSON: {error}.") from None
+    messages = found.get("messages") if isinstance(found, dict) else found
+    if not isinstance(messages, list) or not all(isinstance(each, dict) and "role" in each for each in messages):
+        raise RequestError(f'{file} is not a saved chat, which is a JSON list of messages that each have a "role".')
+    return messages
+
+
+def write_chat(file: str, messages: Messages) -> None:
+    """A file is replaced only by a conversation that goes on from it. A new one is private."""
+    path = Path(file).expanduser()
+    if path.exists() and not _goes_on_from(file, messages):
+        raise RequestError(f"{file} holds something else. Choose another name, or delete it first.")
+    try:
+        with replacing(path, mode=0o600) as out:
+            out.write(json.dumps(messages, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+    except OSError as error:
+        raise RequestError(f"Cannot write {file}: {error.strerror}.") from None
+
+
+def without_system(messages: Messages) -> Messages:
+    return messages[1:] if messages and messages[0]["role"] in ("system", "developer") else messages
+
+
+def _goes_on_from(file: str, messages: Messages) -> bool:
+    if not Path(file).expanduser().is_file():
+        return False
+    try:
+        text = read_text(file).lstrip()
+        earlier = without_system(read_chat(file)) if text else []
+    except RequestError:
+        return False
+    return not text.startswith("{") and without_system(messages)[: len(earlier)] == earlier

@@ -1,0 +1,112 @@
+"""From a file to its records, one at a time. The suffix picks the reader."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import PurePath
+from typing import Any
+
+from dotspec.errors import RequestError
+from dotspec.inputs import tables
+from dotspec.inputs.lines import Lines, checked, checked_lines, name_of, open_seekable
+from dotspec.inputs.record import Column, Record, folded
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".feather", ".gz", ".zip", ".pdf", ".docx")
+
+
+@dataclasses.dataclass
+class Source:
+    name: str
+    kind: str  # "table", "json" or "text"
+    records: Iterator[Record]
+    header: list[Column] = dataclasses.field(default_factory=list)  # of a table
+    separator: str | None = None  # of a CSV or TSV file
+    lines: Lines | None = None  # of a text
+
+
+@contextlib.contextmanager
+def open_records(path: str, needed: Collection[str], sheet: str | None = None) -> Iterator[Source]:
+    """`needed` are the folded titles of which a table's header has at least one. Without, `NoHeader` is raised."""
+    name = name_of(path)
+    suffix = PurePath(path).suffix.lower()
+    if suffix in UNSUPPORTED:
+        raise RequestError(f"dotspec does not read {suffix} files. Save {name} as .xlsx, .csv, .jsonl or .txt.")
+    if sheet is not None and suffix not in (".xlsx", ".xlsm"):
+        raise RequestError(f"--sheet needs an .xlsx file, and {name} is none.")
+    with open_seekable(path) as file:
+        if suffix in (".xlsx", ".xlsm"):
+            table = tables.read_workbook(name, file, needed, sheet)
+        elif suffix in (".csv", ".tsv", ".tab"):
+            table = tables.read_csv(Lines(name, file), needed)
+        else:
+            yield _json_or_text(Lines(name, file, unicode_only=suffix in JSON_SUFFIXES), suffix, needed)
+            return
+        yield Source(name, "table", table.records, table.header, table.separator)
+
+
+def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> Source:
+    """JSON also comes on stdin and under other suffixes, and .json and .jsonl are used for each other."""
+    top = list(itertools.islice(filter(str.strip, lines), 2))
+    try:
+        first = json.loads(top[0])
+    except (ValueError, RecursionError, IndexError):
+        first = None
+    is_object = isinstance(first, dict)
+    opens_document = isinstance(first, list) or (bool(top) and top[0].strip() in ("[", "{", "[{"))
+    if top and (opens_document or (suffix == ".json" and not (is_object and len(top) > 1))):
+        return Source(lines.name, "json", _from_document(lines, needed))
+    if is_object or suffix in JSON_SUFFIXES:
+        return Source(lines.name, "json", _from_lines(lines, are_json=True))
+    return Source(lines.name, "text", _from_lines(lines, are_json=False), lines=lines)
+
+
+def _from_lines(lines: Lines, *, are_json: bool) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        record = Record(number, f"{lines.name}, line {number}")
+        try:
+            text = checked(line.removesuffix("\n"), "It")
+            record.cells = _cells(json.loads(text) if are_json else text)
+        except RequestError as error:
+            record.fault = str(error)
+        except json.JSONDecodeError as error:
+            record.fault = f"It is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+        except (ValueError, RecursionError) as error:
+            record.fault = f"It is not valid JSON: {error}."
+        if re.fullmatch(r"```\w*\s*", line):
+            record.fault = "It is a Markdown code fence. Delete the line."
+        elif not are_json and number == 1 and _is_header(line):
+            raise RequestError(f"{lines.name} starts with a table's header. Give it the suffix .csv or .tsv.")
+        yield record
+
+
+def _is_header(line: str) -> bool:
+    """A few short titles, of which one is "prompt" or the first is "id"."""
+    titles = [folded(title.strip('" \n')) for title in re.split(f"[{tables.SEPARATORS}]", line[:1000])]
+    return ("prompt" in titles or titles[0] == "id") and all(title.count(" ") < 3 for title in titles)
+
+
+def _from_document(lines: Lines, needed: Collection[str]) -> Iterator[Record]:
+    """A list of records, a single record, or an object that names its records."""
+    text = "".join(checked_lines(lines.name, lines))
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{lines.name} is not valid JSON: {error}.") from None
+    del text
+    if isinstance(found, dict) and not any(folded(key) in needed for key in found):
+        named: Any = found.items()
+    else:
+        named = enumerate(found if isinstance(found, list) else [found], 1)
+    for key, value in named:
+        yield Record(key, f"Prompt {key} in {lines.name}", _cells(value))
+
+
+def _cells(value: Any) -> dict[Column, Any]:
+    fields = value if isinstance(value, dict) else {"prompt": value}
+    return {Column(0, key): cell for key, cell in fields.items()}
