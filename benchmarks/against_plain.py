@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,6 @@ from benchmarks.harness import (
 )
 from benchmarks.peers import ours
 from dotspec.bench import PROMPTS
-from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.options import Options
 from dotspec.sampler import Sampler
 
@@ -57,14 +57,13 @@ def drafters(setup: Setup) -> Iterator[Row]:
 def useless_head(setup: Setup) -> Iterator[Row]:
     """A head that guesses nothing, default settings, in tokens a second"""
     with setup.load(f"{MODEL}-useless") as engine:
-        decoders, rates = (
-            {"plain": SpeculativeDecoder(engine.model, None), "MTP": MtpSpeculativeDecoder(engine.model)},
-            [],
-        )
-        for prompt, _ in story_cases(engine):
-            rates.append(round_by_round({mode: [begin(decoder, prompt)] for mode, decoder in decoders.items()}))
+        modes: dict[str, Any] = {"plain": {"draft_tokens": 0}, "MTP": {}}
+        rates = [
+            round_by_round({mode: [begin(engine, prompt, **options)] for mode, options in modes.items()})
+            for prompt, _ in story_cases(engine)
+        ]
     for label, runs in (("its first reply", rates[:1]), ("five replies", rates)):
-        plain, useless = (statistics.harmonic_mean([run[mode] for run in runs]) for mode in decoders)
+        plain, useless = (statistics.harmonic_mean([run[mode] for run in runs]) for mode in modes)
         yield Row(label, {"plain": plain, "MTP": useless, "MTP over plain": useless / plain})
 
 
@@ -153,11 +152,14 @@ def batching(setup: Setup) -> Iterator[Row]:
     """Sequences decoded together, fable-2B Q4_K_M, in tokens a second over all of them"""
     with setup.load(MODEL) as engine:
         stories = [chat_prompt(engine, story["question"]) for story in STORIES[:4]]
-        plain, mtp = SpeculativeDecoder(engine.model, None), MtpSpeculativeDecoder(engine.model)
         for count in (2, 4, 8, 16):
             prompts = (stories * 4)[:count]
-            groups = {"one": [begin(plain, prompts[0])], "plain": [begin(plain, prompt) for prompt in prompts]}
-            one, together, auto = round_by_round(groups | {"MTP": [begin(mtp, prompt) for prompt in prompts]}).values()
+            groups = {
+                "one": [begin(engine, prompts[0], draft_tokens=0)],
+                "plain": [begin(engine, prompt, draft_tokens=0) for prompt in prompts],
+                "MTP": [begin(engine, prompt) for prompt in prompts],
+            }
+            one, together, auto = round_by_round(groups).values()
             figures = {
                 "plain": together,
                 "plain over one sequence": together / one,

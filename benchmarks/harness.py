@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import dotspec
 from benchmarks import models
 from benchmarks.peers import Runner, Timing
-from dotspec.decoders.interfaces import Turn
-from dotspec.decoders.verify import run_round
+from dotspec.engine.jobs import ReplyJob
+from dotspec.engine.requests import is_chat
+from dotspec.models import CHUNK
 
 STORIES = json.loads((Path(__file__).parents[1] / "fable" / "expected.json").read_text(encoding="utf-8"))
 T = TypeVar("T")
@@ -75,12 +76,16 @@ def race(runners: Mapping[str, Runner], cases: list[tuple[list[int], int]]) -> d
     return take_turns(jobs, len(cases))
 
 
-def begin(decoder: Any, prompt: list[int], **options: Any) -> Turn:
-    sequence = decoder.start(prompt, **options)
-    return Turn(decoder, sequence, sequence.options.draft_tokens)
+def begin(engine: dotspec.Engine, prompt: Any, **options: Any) -> ReplyJob:
+    """A request as the engine would make it, with its first token, for `round_by_round` to take on."""
+    job = engine._maker.reply(prompt, options, for_chat=is_chat(prompt))
+    while job.prefill_left:
+        job.decoder.prefill({job.sequence: min(job.prefill_left, CHUNK)})
+    job.decoder.begin_replies([job.sequence])
+    return job
 
 
-def round_by_round(groups: Mapping[str, list[Turn]]) -> dict[str, float]:
+def round_by_round(groups: Mapping[str, list[ReplyJob]]) -> dict[str, float]:
     """Decode each group as a batch, and return its tokens a second.
 
     The group that is furthest behind takes the next round, so all are timed in the same moments. That resolves a few
@@ -92,9 +97,9 @@ def round_by_round(groups: Mapping[str, list[Turn]]) -> dict[str, float]:
     }:
         name = min(running, key=lambda name: tokens[name] / len(groups[name]))
         batch, started = running[name], perf_counter()
-        results = run_round(batch[0].decoder.model, batch)
+        records = batch[0].decoder.step({job.sequence: job.sequence.options.draft_tokens for job in batch})
         seconds[name] += perf_counter() - started
-        tokens[name] += sum(len(result.tokens) for result in results)
+        tokens[name] += sum(len(record.emitted) for record in records.values())
     return {name: tokens[name] / seconds[name] for name in groups}
 
 

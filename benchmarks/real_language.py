@@ -11,14 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import dotspec
-from benchmarks.harness import Row, round_by_round, table
+from benchmarks.harness import Row, begin, round_by_round, table
 from dotspec.bench import PROMPTS, by_position, cpu_name
-from dotspec.chat import ReplyForm
-from dotspec.decoders.choice import Decoders
-from dotspec.decoders.interfaces import Turn
-from dotspec.decoders.prompts import first_tokens, read_prompts
 from dotspec.kernels.isa import ISA
-from dotspec.options import Options
 
 SMOL = "hf:HuggingFaceTB/SmolLM2-{}-Instruct"
 HEAD = Path(__file__).parents[1] / "heads/smollm2-360m-instruct.gguf"
@@ -64,13 +59,6 @@ KINDS: dict[str, list[tuple[str, Any]]] = {
 }
 
 
-def start(decoders: Decoders, prompt: list[int], **options: Any) -> Turn:
-    turn = decoders.begin(prompt, Options.parse(options, decoders.model.vocab_size), ReplyForm())
-    read_prompts(decoders.model, [turn], [len(prompt)])
-    first_tokens(decoders.model, [turn.sequence])
-    return turn
-
-
 def measure(engine: dotspec.Engine, kinds: list[str], tokens: int) -> tuple[list[Row], list[Row]]:
     """Speed-ups over plain decoding, and the head's acceptance."""
     modes: dict[str, dict[str, Any]] = {
@@ -80,7 +68,6 @@ def measure(engine: dotspec.Engine, kinds: list[str], tokens: int) -> tuple[list
         "head alone": {"drafter": "mtp"},
         "default settings": {},
     }
-    decoders = {mode: Decoders(engine.model, engine.draft_model if "135M" in mode else None) for mode in modes}
     seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     counts: dict[str, int] = defaultdict(int)
     fixed: dict[str, dict[int, list[dotspec.Stats]]] = defaultdict(lambda: defaultdict(list))
@@ -88,7 +75,7 @@ def measure(engine: dotspec.Engine, kinds: list[str], tokens: int) -> tuple[list
     for kind, (question, schema) in [warm_up, *((name, case) for name in kinds for case in KINDS[name])]:
         prompt = engine.render([{"role": "user", "content": question}])
         options = {"max_tokens": tokens if kind else 32, "json_schema": schema}
-        turns = {mode: start(decoders[mode], prompt, **options, **modes[mode]) for mode in modes}
+        turns = {mode: begin(engine, prompt, **options, **modes[mode]) for mode in modes}
         rates = round_by_round({mode: [turn] for mode, turn in turns.items()})
         text = turns["plain"].sequence.tokens
         assert all(turn.sequence.tokens == text for turn in turns.values())

@@ -1,7 +1,7 @@
 """Exact speculative decoding for GGUF language models on CPUs.
 
 engine = dotspec.load("fable")
-print(engine.chat([{"role": "user", "content": "Tell me a story about Mira the fox."}]).text)
+print(engine.chat("Tell me a story about Mira the fox.").text)
 """
 
 import importlib
@@ -35,10 +35,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """The engine imports numba, which takes half a second that `dotspec --help` should not."""
-    if name == "decoders":
-        return importlib.import_module("dotspec.decoders")
-    if name in ("Engine", "load"):
-        return getattr(importlib.import_module("dotspec.engine"), name)
-    raise AttributeError(f"module 'dotspec' has no attribute {name!r}")
+if not TYPE_CHECKING:  # to a type checker, it would make every misspelled name valid
+
+    def __getattr__(name: str) -> Any:
+        """The engine imports numba, which takes half a second that `dotspec --help` should not."""
+        if name == "decoders":
+            return importlib.import_module("dotspec.decoders")
+        if name in ("Engine", "load"):
+            return getattr(importlib.import_module("dotspec.engine"), name)
+        raise AttributeError(f"module 'dotspec' has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """The errors that bad input can cause. Each message names the cause and, where there is one, the next step."""
 
+from typing import Any
+
 
 class DotspecError(Exception):
     """Base of every error that bad input can cause."""
@@ -23,6 +25,7 @@ class SchemaError(DotspecError):
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
         self.text = text
+        self.replies: list[Any] = []  # from `generate_batch`: each prompt's Completion, or its own SchemaError
 
 
 class OutOfMemoryError(DotspecError, MemoryError):

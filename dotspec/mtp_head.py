@@ -6,7 +6,7 @@ The trunk's hidden state h[i] predicted token x[i+1]. The head takes that *pair*
 
 To guess further, it pairs its own y with its own guess. The block has a cache of its own, with pair i at position i.
 Rows made from y are only stand-ins: they are dropped after each round, and the accepted ones are written again from
-the trunk's true states. A cache row needs just keys and values, so that *refresh* skips most of the block.
+the trunk's true states. A cache row needs just keys and values, so that catch-up skips most of the block.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Head(Protocol):
         """What scores draft number `depth`, counted from 0."""
 
     def remember(self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
-        """Take in true pairs, for good."""
+        """Write pairs with the trunk's states into the cache, and commit them."""
 
     def step(
         self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]], targets: list[State]
@@ -60,9 +60,11 @@ class Head(Protocol):
 
 class NextNBlock:
     def __init__(self, weights: Weights, index: int, read_block: BlockReader, trunk: Any) -> None:
-        weights, shape = weights.block(index), (trunk.vocab_size, weights.dim)
+        weights = weights.block(index)
+        shape = trunk.vocab_size, weights.dim
         self.layout = Layout()
-        self.enorm, self.hnorm = Norm.read(weights, "nextn.enorm"), Norm.read(weights, "nextn.hnorm")
+        self.enorm = Norm.read(weights, "nextn.enorm")
+        self.hnorm = Norm.read(weights, "nextn.hnorm")
         self.eh_proj = Linear(weights, "nextn.eh_proj", weights.dim, 2 * weights.dim)
         self.block = read_block(weights, index, self.layout)
         weights.require(hasattr(self.block.mixer, "remember"), f"the MTP block {index} is not an attention block")
@@ -135,7 +137,8 @@ class NextNHead:
     ) -> tuple[np.ndarray, np.ndarray]:
         depth = len(tokens[0]) - 1
         index = min(depth, len(self.blocks) - 1)
-        block, caches = self.blocks[index], [state.caches[index] for state in states]
+        block = self.blocks[index]
+        caches = [state.caches[index] for state in states]
         if 0 < depth == index:  # this block's first turn: it has not seen the round's earlier pairs
             block.remember(caches, [run[:-1] for run in hidden], [run[:-1] for run in tokens])
         y = block.predict(caches, [run[-1:] for run in hidden], [run[-1:] for run in tokens])

@@ -8,7 +8,7 @@ import difflib
 import math
 import numbers
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from dotspec.errors import RequestError
@@ -16,13 +16,14 @@ from dotspec.errors import RequestError
 Depth = int | Literal["auto"]
 DRAFTERS = ("model", "mtp", "lookup")  # "auto" makes the first that is loaded its main one
 MAX_DEPTH = 255  # a verify pass is no longer than a chunk of a prompt
+AUTO_DEPTH = 12  # the most drafts in a round under "auto"
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     """A caller's own drafter.
 
-    It may also have `observe(tokens, hidden)`, which is called with each run of tokens that the trunk has read and
-    kept, the prompt first, and with their hidden states as `engine.hidden` would give them.
+    It may also have `observe(tokens, hidden)`, which is called with each run of tokens that the trunk has
+    committed, the prompt first, and with their hidden states as `engine.hidden` would give them.
     """
 
     def propose(self, tokens: list[int], k: int) -> list[int]:
@@ -36,7 +37,7 @@ class Options:
     max_tokens: int = 8192
     max_prompt_tokens: int | None = None
     draft_tokens: Depth = "auto"
-    drafter: str | Drafter = "auto"
+    drafter: str | Proposer = "auto"
     draft_vocab: str = "auto"
     temperature: float = 0.0
     top_k: int = 0
@@ -44,6 +45,7 @@ class Options:
     min_p: float = 0.0
     seed: int | None = None
     repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
@@ -57,6 +59,9 @@ class Options:
     catchup: str = "fused"
     trace: bool = False
     prompt_logprobs: int | None = None
+    prompt_progress: Callable[[int, int], object] | None = None
+    cache_salt: str | None = None
+    cache_reuse: str = "token"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], vocab_size: int) -> Options:
@@ -79,11 +84,15 @@ class Options:
             _choice("drafter", options.drafter, ("auto", *DRAFTERS), ", or an object with propose(tokens, k)")
         _choice("draft_vocab", options.draft_vocab, ("auto", "full"))
         _choice("catchup", options.catchup, ("fused", "separate"))
+        _choice("cache_reuse", options.cache_reuse, ("token", "block"))
         for name in ("ignore_eos", "trace"):
             if not isinstance(getattr(options, name), bool):
                 raise _refusal(name, getattr(options, name), "True or False")
-        if not isinstance(options.prediction, str | None):
-            raise _refusal("prediction", options.prediction, "text")
+        for name in ("prediction", "cache_salt"):
+            if not isinstance(getattr(options, name), str | None):
+                raise _refusal(name, getattr(options, name), "text")
+        if not (options.prompt_progress is None or callable(options.prompt_progress)):
+            raise _refusal("prompt_progress", options.prompt_progress, "a function of (done, total)")
         return options
 
     @property
@@ -102,6 +111,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "min_p": (float, 0, 1),
     "seed": (int, -math.inf, math.inf),
     "repeat_penalty": (float, 1e-6, 1e6),
+    "repeat_last_n": (int, -1, math.inf),
     "presence_penalty": (float, -1e6, 1e6),
     "frequency_penalty": (float, -1e6, 1e6),
     "logprobs": (int, 0, math.inf),
@@ -113,7 +123,17 @@ _RECOMMENDED = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_presence": "presence_penalty",
+    "penalty_frequency": "frequency_penalty",
+    "seed": "seed",
+    "max_tokens": "max_tokens",
+    "stop": "stop",
 }
+
+
+def most_drafts(depth: Depth) -> int:
+    return AUTO_DEPTH if depth == "auto" else min(depth, MAX_DEPTH)
 
 
 def recommended(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,8 +141,10 @@ def recommended(metadata: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for key, name in _RECOMMENDED.items():
         value = metadata.get(f"general.sampling.{key}")
-        with contextlib.suppress(RequestError):  # the file holds float32s, in which 0.95 is 0.949999988
-            options[name] = _number(name, float(f"{value:.6g}") if isinstance(value, float) else value, *_RANGES[name])
+        if isinstance(value, float):
+            value = float(f"{value:.6g}")  # the file holds float32s, in which 0.95 is 0.949999988
+        with contextlib.suppress(RequestError):
+            options[name] = list(_stops(value)) if name == "stop" else _number(name, value, *_RANGES[name])
     return options
 
 

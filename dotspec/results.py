@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +11,10 @@ from typing import Any
 SOURCES = ("mtp", "model", "lookup", "grammar", "custom")
 
 
-@dataclass
+@dataclass(repr=False)
 class Stats:
+    """Counts and times of one reply. docs/API.md explains each."""
+
     mode: str = "plain"  # or the main drafter, one of SOURCES
     reason: str = ""  # why that mode
     prompt_tokens: int = 0  # cached ones included
@@ -27,6 +31,10 @@ class Stats:
     accepted_by_source: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SOURCES, 0))
     thinking_tokens: int = 0  # of the reply's
 
+    def __repr__(self) -> str:
+        names = "mode", "prompt_tokens", "cached_tokens", "drafted", "accepted", "passes", "decode_seconds"
+        return _short_repr(self, names)
+
 
 @dataclass(frozen=True)
 class Guess:
@@ -37,6 +45,7 @@ class Guess:
     draft_probability: float  # how sure the drafter was
     target_probability: float  # from the trunk's raw logits, after the guesses before this one
     accepted: bool
+    reached: bool  # every guess before it in the round was accepted
 
 
 @dataclass(frozen=True)
@@ -66,8 +75,10 @@ class TokenLogprob:
     top: list[tuple[int, float]]  # the likeliest tokens with theirs, best first
 
 
-@dataclass
+@dataclass(repr=False)
 class Completion:
+    """A whole reply."""
+
     text: str
     reasoning: str
     tool_calls: list[dict[str, Any]]
@@ -78,9 +89,23 @@ class Completion:
     rounds: list[Round] | None = None  # with trace=True
     stop_string: str | None = None  # the one that ended the reply
     prompt_logprobs: list[TokenLogprob] | None = None  # for the prompt's tokens but the first
+    parsed: Any = None  # under json_schema, the answer as an instance of the pydantic class, or as plain data
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant's message, ready to append to the history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = copy.deepcopy(self.tool_calls)
+        return message
+
+    def __repr__(self) -> str:
+        return _short_repr(self, ("text", "reasoning", "tool_calls", "finish_reason"))
 
 
-@dataclass
+@dataclass(repr=False)
 class Chunk:
     """What one round added to a streamed reply. Only the last has `finish_reason`, `stats` and `tool_calls`."""
 
@@ -96,3 +121,16 @@ class Chunk:
     call_deltas: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
+
+    def __repr__(self) -> str:
+        return _short_repr(self, ("text", "reasoning", "call_deltas", "finish_reason"))
+
+
+def _short_repr(result: object, names: tuple[str, ...]) -> str:
+    """The first of the fields, and the others that are not empty, each cut short."""
+    short = reprlib.Repr()
+    short.maxstring = 80
+    short.maxlevel = 3
+    values = {name: getattr(result, name) for name in names if name == names[0] or getattr(result, name)}
+    shown = (f"{name}={short.repr(round(v, 3) if isinstance(v, float) else v)}" for name, v in values.items())
+    return f"{type(result).__name__}({', '.join(shown)})"

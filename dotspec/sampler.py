@@ -20,7 +20,6 @@ from dotspec.errors import ModelError, RequestError
 from dotspec.options import Options
 from dotspec.results import TokenLogprob
 
-PENALTY_WINDOW = 64  # tokens
 # A token far below the best needs rare noise to win. Such tokens are ruled out at each distance until few are left.
 DISTANCES, FEW = (7.0, 4.0, 2.0), 4096
 
@@ -39,7 +38,8 @@ class Noise:
 
     def __init__(self, seed: int, position: int, count: int) -> None:
         words = _random_words(seed, position, (2 + count // 8) | 1023)  # rounded up, so that near counts share them
-        self.key, self.top = words[0], words[1:].view(np.uint8)[:count]
+        self.key = words[0]
+        self.top = words[1:].view(np.uint8)[:count]
 
     def bits(self, ids: np.ndarray) -> np.ndarray:
         mixed = (ids.astype(np.uint64) + self.key) * 0x9E3779B97F4A7C15
@@ -75,15 +75,21 @@ def top_indices(scores: np.ndarray, count: int) -> np.ndarray:
     return rivals[np.argsort(-scores[rivals], kind="stable")[:count]]
 
 
+def require_numbers(highest_logit: float) -> None:
+    if not math.isfinite(highest_logit):
+        raise ModelError("The model's logits are not numbers, so its weights are damaged. Download it again.")
+
+
 def token_logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
     best = logits.max()
+    require_numbers(best)
     total = float(best) + math.log(_mass(logits, best))
     top = top_indices(logits, alternatives).tolist() if alternatives else []
     return TokenLogprob(token, float(logits[token]) - total, [(other, float(logits[other]) - total) for other in top])
 
 
 class Sampler:
-    """One request's way to pick. It has no state, so a rejected draft cannot leave a trace in it."""
+    """One request's way to pick. Picking changes nothing in it, so a rejected draft cannot leave a trace."""
 
     def __init__(self, options: Options, suppressed: Sequence[int] = ()) -> None:
         self.options = options
@@ -91,34 +97,52 @@ class Sampler:
         bias = {**options.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self.biased = np.array(list(bias), np.int64)
         self.bias = np.array(list(bias.values()), np.float32)
-        self.penalises = (options.repeat_penalty, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
+        self._counts: Counter[int] = Counter()  # of the reply's tokens
+
+    def count(self, token: int) -> None:
+        """The reply has one more token."""
+        self._counts[token] += 1
 
     def pick(self, logits: np.ndarray, text: Sequence[int], allowed: np.ndarray | None) -> int:
         """The target's token after `text`."""
         scores = self.adjust(logits, None, text, allowed)
-        best = int(scores.argmax())
+        best = int(scores.argmax())  # the first NaN, if there is one
         if not math.isfinite(scores[best]):
-            if not np.isfinite(logits).all():
-                raise ModelError("The model's logits are not numbers, so its weights are damaged. Download it again.")
+            require_numbers(logits.max())
             raise RequestError("logit_bias and the constraint leave no token to choose.")
         temperature = self.options.temperature
         return self.draw(scores, None, best, len(text), temperature) if temperature else best
 
     def adjust(
-        self, logits: np.ndarray, ids: np.ndarray | None, text: Sequence[int], allowed: np.ndarray | None
+        self,
+        logits: np.ndarray,
+        ids: np.ndarray | None,
+        text: Sequence[int],
+        allowed: np.ndarray | None,
+        guesses: int = 0,
     ) -> np.ndarray:
-        """Apply bias, penalties and the constraint to the logits of the ascending `ids`, or of 0, 1, 2..."""
+        """Apply bias, penalties and the mask to the logits of the ascending `ids`, or of 0, 1, 2...
+
+        So many of the text's last tokens are guesses, which have not been counted.
+        """
         options = self.options
-        scores = logits.copy() if self.penalises or len(self.biased) else logits
+        penalises_repeats = options.repeat_penalty != 1 and options.repeat_last_n
+        penalises_reply = options.presence_penalty or options.frequency_penalty
+        scores = logits.copy() if penalises_repeats or penalises_reply or len(self.biased) else logits
         if len(self.biased):
             present, at = _locate(self.biased, ids, len(scores))
             scores[at] += self.bias[present]
-        if self.penalises:
-            tokens, counts = np.array(list(Counter(text[-PENALTY_WINDOW:]).items())).T
-            present, at = _locate(tokens, ids, len(scores))
+        if penalises_repeats:  # llama.cpp's: over a window that includes the prompt
+            window = text if options.repeat_last_n < 0 else text[-options.repeat_last_n :]
+            _, at = _locate(np.array(window), ids, len(scores))
             seen = scores[at]
-            seen = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
-            scores[at] = seen - counts[present] * options.frequency_penalty - options.presence_penalty
+            scores[at] = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
+        if penalises_reply:  # OpenAI's: over the whole reply, and none of the prompt
+            counts = self._counts.copy()
+            counts.update(text[len(text) - guesses :])
+            present, at = _locate(np.fromiter(counts, np.int64), ids, len(scores))
+            times = np.fromiter(counts.values(), np.int64)[present]
+            scores[at] = scores[at] - times * options.frequency_penalty - options.presence_penalty
         if allowed is not None:
             scores = np.where(allowed[: len(scores)] if ids is None else allowed[ids], scores, np.float32(-np.inf))
         return scores

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import dotspec
+from dotspec.sampler import Sampler
 from tests.fixtures.pages import BLOCK
 
 ROOT = Path(__file__).parents[1]
@@ -92,6 +93,23 @@ def test_batch(run):
     heroes = [re.fullmatch(r"(\w+) was a \w+ (\w+) who lived [\w ]+", reply).groups() for reply in replies]
     assert heroes == [("Mira", "fox"), ("Zoë", "heron"), ("Kenji", "crab"), ("Tobin", "mole")]
     assert verdict == "same as one at a time: True"
+
+
+def test_tool_loop(run, monkeypatch):
+    """On a stand-in that writes a call and then an answer, so that the real parser and template are used."""
+    engine, chat, prompts = dotspec.load("fable"), dotspec.Engine.chat, []
+    replies = ['<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>', "Sunny."]
+
+    def scripted(self, messages, **options):
+        prompts.append(self.tokenizer.decode(self.render(messages, **options)))
+        tokens = iter([*self.tokenizer.encode(replies.pop(0)), self.tokenizer.eos])
+        monkeypatch.setattr(Sampler, "pick", lambda *_: next(tokens))
+        return chat(self, messages, draft_tokens=0, **options)
+
+    monkeypatch.setattr(dotspec, "load", lambda name: engine, raising=False)
+    monkeypatch.setattr(dotspec.Engine, "chat", scripted)
+    assert run("tool_loop") == "Sunny.\n"
+    assert "The weather in a city now." in prompts[0] and "It is 21 °C and sunny in Oslo." in prompts[1]
 
 
 def run_page(page):

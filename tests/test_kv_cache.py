@@ -97,7 +97,7 @@ def test_a_long_context_is_not_allocated_up_front(zoo):
         for length in (262_144, 64)
     )
     assert long.room == 262_144 - 3
-    assert size(long.state.arrays() + long.drafters[long.drafter].arrays()) < 1 << 20
+    assert size(long.state.arrays() + long.drafter_state.arrays()) < 1 << 20
     assert size(long.state.arrays()) == size(short.state.arrays())
 
 

@@ -13,12 +13,13 @@ PACKAGE = Path(__file__).parents[1] / "dotspec"
 
 # A module or package may import only those before it.
 ORDER = """
-    errors folders options results inputs
+    errors folders locks options keywords results rules schema_refs inputs
     gguf_header gguf_tensor gguf_ollama gguf_loader kernels kv_cache nn mtp_head tokenizer models
-    sampler chat constraints drafters decoders
+    sampler drafters decoders chat constraints
     convert hub engine __init__
     bench train server cli __main__
 """.split()  # noqa: SIM905 (grouped by line)
+CORE = {"kernels", "kv_cache", "nn", "mtp_head", "models", "sampler", "drafters", "decoders"}
 EXTRAS = {"fastapi", "uvicorn", "prometheus_client", "llguidance", "ray", "torch"}
 ORACLES = {"transformers", "llama_cpp", "safetensors", "tests"}
 
@@ -26,14 +27,13 @@ MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): pat
 
 
 def imported(node):
-    """The dotted names that a syntax tree imports, also inside functions, but not those for type checkers alone."""
+    """The dotted names that a syntax tree imports, also inside functions and for type checkers alone."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         assert not node.level, "imports are absolute"
         yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    only_for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
-    for child in node.orelse if only_for_types else ast.iter_child_nodes(node):
+    for child in ast.iter_child_nodes(node):
         yield from imported(child)
 
 
@@ -68,7 +68,15 @@ def test_imports_point_one_way(graph):
     assert [(module, used) for module in graph for used in graph[module] if rank(used) > rank(module)] == []
 
 
-def test_no_package_has_a_cycle_inside(graph):
+def test_the_core_imports_nothing_of_text_even_indirectly(graph):
+    reached = {module for module in graph if module.split(".")[1] in CORE}
+    assert "dotspec.decoders.decoder" in reached
+    while new := {used for module in reached for used in graph[module]} - reached:
+        reached |= new
+    assert not {module.split(".")[1] for module in reached} & {"chat", "constraints", "engine"}
+
+
+def test_no_files_import_each_other_in_a_circle(graph):
     graphlib.TopologicalSorter(graph).prepare()
 
 
@@ -83,7 +91,11 @@ def test_only_the_training_itself_imports_torch(imports):
 
 @pytest.mark.parametrize(
     ("statement", "unwanted"),
-    [("import dotspec", EXTRAS | {"numba"}), ("import dotspec.train; dotspec.load, dotspec.decoders", EXTRAS)],
+    [
+        ("import dotspec", EXTRAS | {"numba"}),
+        ("import dotspec.train; dotspec.load, dotspec.decoders", EXTRAS),
+        ("import dotspec.decoders", {"dotspec.chat", "dotspec.constraints"}),
+    ],
 )
 def test_importing_loads_no_extra_and_compiles_nothing(tmp_path, statement, unwanted):
     program = f"{statement}; import sys; print(*sys.modules)"

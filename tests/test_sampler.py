@@ -12,10 +12,14 @@ from dotspec.options import Options
 from dotspec.sampler import Noise, Sampler, token_logprob, top_indices
 
 LARGE = 248_320
+PROMPT = 5  # tokens of each text
 
 
-def sampler(**options):
-    return Sampler(Options.parse(options, LARGE))
+def sampler(text=(), **options):
+    made = Sampler(Options.parse(options, LARGE))
+    for token in text[PROMPT:]:
+        made.count(token)
+    return made
 
 
 def logits_of(size, seed=0, spread=2.0):
@@ -27,10 +31,12 @@ def filtered(logits, text=(), allowed=None, **given):
     options, scores = Options(**given), logits.astype(float)
     for token, bias in options.logit_bias.items():
         scores[token] += bias
-    recent = list(text)[-64:]
+    recent = {-1: list(text), 0: []}.get(options.repeat_last_n, list(text)[-options.repeat_last_n :])
     for token in set(recent):
         scores[token] *= 1 / options.repeat_penalty if scores[token] > 0 else options.repeat_penalty
-        scores[token] -= options.presence_penalty + recent.count(token) * options.frequency_penalty
+    reply = list(text)[PROMPT:]
+    for token in set(reply):
+        scores[token] -= options.presence_penalty + reply.count(token) * options.frequency_penalty
     if allowed is not None:
         scores[~allowed] = -math.inf
     tokens = np.argsort(-scores, kind="stable")[: options.top_k or None]
@@ -56,6 +62,7 @@ options = st.fixed_dictionaries(
         "top_p": st.sampled_from([0.0, 0.31, 0.77, 0.97]),
         "min_p": st.sampled_from([0.01, 0.3, 1.0]),
         "repeat_penalty": st.sampled_from([0.5, 2.0]),
+        "repeat_last_n": st.sampled_from([-1, 0, 3]),
         "presence_penalty": st.sampled_from([-2.0, 1.5]),
         "frequency_penalty": st.sampled_from([-0.25, 0.5]),
         "logit_bias": st.dictionaries(st.integers(1, 11), st.sampled_from([-math.inf, -3.0, 2.0, 6.0])),
@@ -72,22 +79,30 @@ def test_every_option_acts_as_in_a_reference_that_sorts(options, size, ties, con
     text, before = rng.choice(np.argsort(-logits)[:40], 100).tolist(), logits.copy()
     for length in (1, 9, 64, 65, 100):
         expected = unpruned_pick(logits, text[:length], allowed, **options)
-        assert sampler(**options).pick(logits, text[:length], allowed) == expected
+        assert sampler(text[:length], **options).pick(logits, text[:length], allowed) == expected
     assert np.array_equal(logits, before)
 
 
 @pytest.mark.parametrize(("age", "expected"), [(64, 1), (65, 0)])
-def test_penalties_look_at_the_last_64_tokens(age, expected):
-    assert sampler(presence_penalty=5).pick(np.float32([2, 1, 0]), [0] + [2] * (age - 1), None) == expected
+def test_the_repeat_penalty_looks_at_the_last_64_tokens(age, expected):
+    assert sampler(repeat_penalty=5).pick(np.float32([2, 1, 0]), [0] + [2] * (age - 1), None) == expected
+
+
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
+@pytest.mark.parametrize(("place", "expected"), [(PROMPT - 1, 0), (PROMPT, 1)])
+def test_the_other_penalties_look_at_the_whole_reply_and_none_of_the_prompt(name, place, expected):
+    text = [2] * place + [0] + [2] * 500
+    assert sampler(text, **{name: 1.5}).pick(np.float32([2, 1, 0]), text, None) == expected
 
 
 @settings(max_examples=100)
 @given(options, st.integers(0, 1000))
 def test_a_short_list_picks_what_the_whole_vocabulary_would_among_its_tokens(options, seed):
-    rng, logits, picker = np.random.default_rng(seed), logits_of(60, seed), sampler(**options)
+    rng, logits = np.random.default_rng(seed), logits_of(60, seed)
     listed, text = (rng.random(60) < 0.5) | (np.arange(60) == 0), rng.integers(0, 60, 30).tolist()
     ids = np.flatnonzero(listed)
-    scores, temperature = picker.adjust(logits[ids], ids, text, None), options["temperature"]
+    picker, behind = sampler(text, **options), sampler(text[:-3], **options)  # the last three tokens are its guesses
+    scores, temperature = behind.adjust(logits[ids], ids, text, None, 3), options["temperature"]
     index = picker.draw(scores, ids, scores.argmax(), len(text), temperature) if temperature else scores.argmax()
     assert ids[index] == picker.pick(logits, text, listed)
 

@@ -1,7 +1,7 @@
-"""Speculative decoding: the round, and the two kinds of decoder that take part in it. Start with verify.py."""
+"""Speculative decoding: tokens in, tokens out. Start with decoder.py."""
 
+from dotspec.decoders.decoder import MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.decoders.interfaces import IMtpSpeculativeDecoder, ISpeculativeDecoder, SpeculativeResult
-from dotspec.decoders.speculative import MtpSpeculativeDecoder, SpeculativeDecoder
 
 __all__ = [
     "IMtpSpeculativeDecoder",

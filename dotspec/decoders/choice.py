@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from dotspec.chat import ReplyForm
-from dotspec.decoders.interfaces import Turn
-from dotspec.decoders.sequence import Sequence
-from dotspec.decoders.speculative import MtpSpeculativeDecoder, SpeculativeDecoder
+from typing import NamedTuple
+
+from dotspec.decoders.decoder import Decoder, MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.drafters.base import Drafter
 from dotspec.drafters.custom import CustomDrafter
 from dotspec.drafters.grammar import GrammarDrafter
 from dotspec.drafters.lookup import LookupDrafter, PredictionDrafter
-from dotspec.drafters.planner import Planner
+from dotspec.drafters.model import ModelDrafter
+from dotspec.drafters.mtp import HeadDrafter
 from dotspec.errors import RequestError
 from dotspec.models import Model
 from dotspec.options import DRAFTERS, Options
-
-Decoder = SpeculativeDecoder | MtpSpeculativeDecoder
 
 
 def available_drafters(model: Model, draft_model: Model | None) -> list[str]:
@@ -24,55 +22,50 @@ def available_drafters(model: Model, draft_model: Model | None) -> list[str]:
     return [name for name in DRAFTERS if loaded.get(name, True)]
 
 
-class Decoders:
-    """An engine's decoders. They share a planner, as their sequences share passes."""
+class Speculation(NamedTuple):
+    decoder: Decoder
+    drafters: list[Drafter]  # the main one last
+    reason: str
 
-    def __init__(self, model: Model, draft_model: Model | None) -> None:
-        self.model, self.planner = model, Planner()
-        self.grammar, self.lookup = GrammarDrafter(), LookupDrafter()
-        self.prediction = PredictionDrafter(model.tokenizer)
-        self.plain = SpeculativeDecoder(model, None, planner=self.planner)
+
+class Chooser:
+    """An engine's drafters. One decoder serves them all, so that every request shares its passes."""
+
+    def __init__(self, model: Model, draft_model: Model | None, reason: str) -> None:
+        """`reason` says why the main drafter of "auto" is what it is."""
+        self.model = model
+        self.reason = reason
         self.main = available_drafters(model, draft_model)[0]
-        self.by_name = {"lookup": self._decoder_for(self.lookup)}
-        if model.supports_mtp:
-            self.by_name["mtp"] = MtpSpeculativeDecoder(model, planner=self.planner)
+        self.decoder: Decoder = MtpSpeculativeDecoder(model) if model.head else SpeculativeDecoder(model, None)
+        self.grammar = GrammarDrafter()
+        self.prediction = PredictionDrafter(model.tokenizer)
+        self.by_name: dict[str, Drafter] = {"lookup": LookupDrafter()}
+        if model.head:
+            self.by_name["mtp"] = HeadDrafter(model.head)
         if draft_model:
-            self.by_name["model"] = SpeculativeDecoder(model, draft_model, planner=self.planner)
+            self.by_name["model"] = ModelDrafter(draft_model, model)
 
-    def begin(self, prompt: list[int], options: Options, form: ReplyForm) -> Turn:
-        """A new sequence, with the decoder and the depth of its rounds."""
-        decoder, reason = self._choose(options)
-        drafters: list[Drafter] = []
-        if main := decoder.drafter:
-            together = options.drafter == "auto"
-            drafters += [self.grammar] * together
-            drafters += [self.prediction] * bool(options.prediction and (together or main is self.lookup))
-            drafters += [self.lookup] * (together and main is not self.lookup) + [main]
-        sequence = Sequence(self.model, prompt, options, form, drafters)
-        sequence.stats.reason = reason
-        return Turn(decoder, sequence, options.draft_tokens)
-
-    def _choose(self, options: Options) -> tuple[Decoder, str]:
-        """The decoder for a request, and why."""
+    def choose(self, options: Options) -> Speculation:
         name = options.drafter
         if name == "mtp":
             self.model.require_head()
         if name == "model" and name not in self.by_name:
             raise RequestError('drafter="model" needs a draft model. Load one with draft= (--draft).')
         if options.draft_tokens == 0:
-            return self.plain, "draft_tokens is 0"
+            return Speculation(self.decoder, [], "draft_tokens is 0")
         if not isinstance(name, str):
-            return self._decoder_for(CustomDrafter(name, self.model)), "the caller gave a drafter"
-        if name != "auto":
-            return self.by_name[name], f"the {name} drafter was asked for"
-        reasons = {
-            "model": "a draft model is loaded",
-            "mtp": "the model has an MTP head",
-            "lookup": f"MTP is off: {self.model.no_head_reason}; and no draft model is loaded",
-        }
-        return self.by_name[self.main], reasons[self.main]
+            return self._for_custom(CustomDrafter(name, self.model))
 
-    def _decoder_for(self, drafter: Drafter) -> Decoder:
-        if drafter.needs_every_row:
-            return MtpSpeculativeDecoder(self.model, drafter=drafter, planner=self.planner)
-        return SpeculativeDecoder(self.model, None, drafter=drafter, planner=self.planner)
+        drafters: list[Drafter] = [self.prediction] if options.prediction and name in ("auto", "lookup") else []
+        if name != "auto":
+            return Speculation(self.decoder, [*drafters, self.by_name[name]], f"the {name} drafter was asked for")
+        drafters = [self.grammar, *drafters, self.by_name["lookup"]]
+        if self.main != "lookup":
+            drafters.append(self.by_name[self.main])
+        return Speculation(self.decoder, drafters, self.reason)
+
+    def _for_custom(self, drafter: CustomDrafter) -> Speculation:
+        decoder = self.decoder
+        if drafter.needs_every_row and not self.model.head:  # the engine's own decoder passes on no hidden states
+            decoder = MtpSpeculativeDecoder(self.model, drafter=drafter)
+        return Speculation(decoder, [drafter], "the caller gave a drafter")

@@ -1,136 +1,190 @@
-"""One reply in the making: its tokens, its state in the target, and the rules that pick and end it."""
+"""One reply in the making: its tokens, and what the trunk and the drafters remember of them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from dotspec.chat import Reply, ReplyForm
-from dotspec.constraints.constraint import constrain
-from dotspec.drafters.base import Drafter
+from dotspec.decoders.log import ReplyLog
+from dotspec.drafters.base import Drafter, SavedState
 from dotspec.drafters.cursor import Cursor
-from dotspec.drafters.planner import DEEPEST, Plan
-from dotspec.drafters.short_list import ShortList
+from dotspec.drafters.draft import Draft
 from dotspec.errors import ContextError, RequestError
-from dotspec.models import Model
-from dotspec.options import MAX_DEPTH, Depth, Options
-from dotspec.results import Completion, Round, Stats, TokenLogprob
+from dotspec.kv_cache import State
+from dotspec.models import Feed, Model
+from dotspec.options import Depth, Options, most_drafts
+from dotspec.results import Completion, TokenLogprob
+from dotspec.rules import Rules
 from dotspec.sampler import Sampler, token_logprob
 
 
-class Pass(NamedTuple):
-    """A sequence's part in a verify pass."""
-
-    drafts: list[int]
-    seconds: float
-
-
 class Sequence:
-    """Between rounds the trunk has read every token but the newest: `state.length == len(tokens) - 1`."""
+    """Between rounds the trunk has been fed every token but the newest: `state.length == len(tokens) - 1`.
+
+    Only its own methods write its fields.
+    """
 
     def __init__(
-        self, model: Model, prompt: list[int], options: Options, form: ReplyForm, drafters: list[Drafter]
+        self,
+        model: Model,
+        prompt: list[int],
+        options: Options,
+        rules: Rules,
+        drafters: Iterable[Drafter] = (),
+        reason: str = "",
     ) -> None:
-        """The last of the drafters is the main one."""
-        _check_prompt(len(prompt), model.context, options.max_prompt_tokens)
-        self.options, self.vocab_size, tokenizer = options, model.vocab_size, model.tokenizer
+        """The last of the drafters is the main one, and `reason` says why."""
+        self.options = options
         self.tokens = list(prompt)  # the prompt, then the reply
-        self.limit = min(len(prompt) + options.max_tokens, model.context)
+        self.prompt_length = len(prompt)
+        self.max_length = min(len(prompt) + options.max_tokens, model.context)
 
-        self.state = model.create_state()
-        self.last_hidden = np.empty((0, model.dim), np.float32)  # the trunk's, at the last position that it kept
-        self.untold: list[np.ndarray] = []  # its kept states that the drafters have not heard of
+        self.state = model.create_state()  # the trunk's keys, values and recurrent state
+        self.last_hidden = np.empty((0, model.dim), np.float32)  # of the last committed row
 
-        self.sampler = Sampler(options, tokenizer.suppressed)
-        self.constraint = constrain(tokenizer, model.vocab_size, form, options)
-        self.end_tokens = tokenizer.end_tokens
-        self.reply = Reply(tokenizer, self.constraint.form if self.constraint else form, options.stop)
+        self.sampler = Sampler(options, model.tokenizer.suppressed)
+        self.mask, self.listener = rules
+        self.end_tokens = model.tokenizer.end_tokens
+        self.logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
         self.finish_reason: str | None = None if options.max_tokens else "length"
         self.error: BaseException | None = None  # what ended this sequence, and only this one
 
-        self.drafter = drafters[-1] if drafters else None
-        self.drafters: dict[Drafter, Any] = {drafter: drafter.create_state(prompt, options) for drafter in drafters}
-        self.short_list: ShortList | None = None
-        if self.drafter and (output := self.drafter.output) and options.draft_vocab != "full":
-            size, cost = min(output.matrix.rows, model.vocab_size), output.matrix.size / model.pass_bytes
-            self.short_list = ShortList(size, cost, sorted(self.end_tokens), output.favourites)
+        self.drafter_states = {drafter: drafter.create_state(prompt, options) for drafter in drafters}
+        self.drafter = next(reversed(self.drafter_states), None)
+        self.short_list = self.drafter.create_short_list(model, options) if self.drafter else None
+        self.log = ReplyLog(self.drafter.source if self.drafter else "plain", reason, len(prompt), options.trace)
 
-        self.stats = Stats(self.drafter.source if self.drafter else "plain", prompt_tokens=len(prompt))
-        self.logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
-        self.rounds: list[Round] | None = [] if options.trace else None
-        self.last_pass: Pass | None = None  # from `verify` until `commit`
+    # The steps of a round, in order.
+
+    def empty_draft(self, depth: Depth) -> Draft:
+        """The trunk adds a token of its own after the last guess, so that one needs room too."""
+        most = most_drafts(depth) if self.drafter else 0
+        room = min(most, self.room - 1)
+        cursor = Cursor(self.tokens, room, self.state, self.sampler, self.mask, self.short_list)
+        is_first = len(self.tokens) == self.prompt_length + 1
+        draft = Draft(cursor, self.drafter_states, self.ends_reply, depth == "auto", is_first)
+        if not room:
+            draft.stopped = "the reply has room for only one more token" if most else "drafting is off"
+        return draft
+
+    def feed(self, guesses: list[int]) -> Feed:
+        """The rows to verify. Row 0 is the newest token, and the logits of row i judge guess i."""
+        return Feed(self.state, [self.tokens[-1], *guesses], drafts=len(guesses))
+
+    def accept(self, guesses: list[int], logits: np.ndarray) -> list[int]:
+        """Emit the trunk's own pick from each row, for as long as the next row was fed that very token.
+
+        No draft is ever emitted. A right guess only means that the next row's logits are the ones plain decoding
+        would see.
+        """
+        tokens: list[int] = []
+        for row, guess in zip(logits, [*guesses, None], strict=True):
+            tokens.append(self.emit(row))
+            if tokens[-1] != guess or self.finished:
+                break
+        return tokens
+
+    def emit(self, logits: np.ndarray) -> int:
+        """Pick the next token and add it to the reply. Every token comes through here."""
+        token = self.sampler.pick(logits, self.tokens, self.mask.allowed() if self.mask else None)
+        self.tokens.append(token)
+        self.sampler.count(token)
+        if self.mask:
+            self.mask.advance(token)
+        if self.logprobs is not None:
+            self.logprobs.append(token_logprob(logits, token, self.options.logprobs or 0))
+        if self.ends_reply(token) or self.listener.add(token) or self._is_complete_without_end_token():
+            self._finish("stop")
+        elif not self.room:
+            self._finish("length")
+        return token
+
+    def commit(self, hidden: np.ndarray, logits: np.ndarray) -> None:
+        """Keep the verified rows that emitted a token, which are given. Row 0 was never tentative."""
+        self.state.commit(len(hidden) - 1)
+        self.last_hidden = hidden[-1:]
+        if self.short_list:
+            self.short_list.observe(self.tokens[-len(logits) :], list(logits))
+
+    # Before the first round.
+
+    def restore(self, state: State, last_hidden: np.ndarray, drafter_state: SavedState | None) -> None:
+        """Start from a snapshot of the beginning of the prompt."""
+        self.state = state
+        self.last_hidden = last_hidden
+        if drafter_state:
+            self.drafter_state.restore(drafter_state, state.length)
+        self.log.add_cached(state.length)
+
+    def prefilled(self, hidden: np.ndarray) -> None:
+        """The trunk has been fed more of the prompt, and gave these hidden states."""
+        self.last_hidden = hidden[-1:].copy()
+
+    def begin_reply(self, logits: np.ndarray) -> None:
+        token = self.emit(logits)
+        if self.short_list:
+            self.short_list.observe(self.tokens[:-1])
+            self.short_list.observe([token], [logits])
+
+    # Where it stands.
+
+    @property
+    def committed(self) -> list[int]:
+        return self.tokens[: self.state.length]
+
+    @property
+    def unfed(self) -> list[int]:
+        return self.tokens[self.state.length :]
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the reply may have."""
+        return self.max_length - len(self.tokens)
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
     @property
-    def room(self) -> int:
-        """How many more tokens the reply may have."""
-        return self.limit - len(self.tokens)
+    def drafter_state(self) -> Any:
+        return self.drafter_states[self.drafter] if self.drafter else None
 
-    def emit(self, logits: np.ndarray) -> int:
-        """Pick the next token from the target's logits and add it to the reply. Every token comes through here."""
-        token = self.sampler.pick(logits, self.tokens, self.constraint.allowed() if self.constraint else None)
-        if self.constraint:
-            self.constraint.advance(token)
-        self.tokens.append(token)
-        if self.logprobs is not None:
-            self.logprobs.append(token_logprob(logits, token, self.options.logprobs or 0))
-        if self.ends_reply(token) or self.reply.add(token) or self._constraint_has_no_end_token():
-            self._finish("stop")
-        elif not self.room:
-            self._finish("length")
-        return token
+    @property
+    def saved_state(self) -> SavedState | None:
+        """The main drafter's state, if snapshots hold it."""
+        return self.drafter_state if self.drafter and self.drafter.saved else None
 
     def ends_reply(self, token: int) -> bool:
         return token in self.end_tokens and not self.options.ignore_eos
 
-    def keep(self, hidden: np.ndarray) -> None:
-        """The trunk has kept more rows, and these are their hidden states."""
-        self.last_hidden, self.last_pass = hidden[-1:].copy(), None
-        self.untold.append(hidden)
+    def completion(self) -> Completion:
+        completion = self.listener.completion(
+            self.tokens[self.prompt_length :], self.finish_reason or "", self.log.stats
+        )
+        completion.logprobs = self.logprobs
+        completion.rounds = self.log.rounds
+        return completion
 
-    def take_untold(self) -> np.ndarray | None:
-        untold, self.untold = self.untold, []
-        return np.concatenate(untold) if untold and self.drafters and not self.error else None
+    # Ending.
 
-    def plan(self, depth: Depth) -> Plan:
-        """An empty draft. The target adds a token of its own after the last guess, so that one needs room too."""
-        most = min(DEEPEST if depth == "auto" else depth, MAX_DEPTH) if self.drafters else 0
-        room = min(most, self.room - 1)
-        cursor = Cursor(self.tokens, room, self.state, self.sampler, self.constraint, self.short_list)
-        plan = Plan(cursor, self.drafters, self.ends_reply, depth == "auto", is_first=not self.stats.drafted_per_round)
-        if not room:
-            plan.stopped = "the reply has room for only one more token" if most else "drafting is off"
-        return plan
+    def fail(self, error: BaseException) -> None:
+        self.error = error
 
-    def require_between_rounds(self) -> None:
-        if self.finished:
-            raise RequestError("This sequence has finished. Start a new one.")
-        if self.last_pass or self.state.length != len(self.tokens) - 1:
-            raise RequestError("This sequence is in the middle of a round. Accept and commit its verified draft first.")
+    def release(self) -> None:
+        """Free the states. Prefilling the tokens again gives the same bits."""
+        self.state.clear()
+        if self.saved_state:
+            self.saved_state.clear()
 
-    def raise_error(self) -> None:
-        if self.error:
-            raise self.error
-
-    def _constraint_has_no_end_token(self) -> bool:
-        return self.constraint is not None and not self.end_tokens and self.constraint.finished
+    def _is_complete_without_end_token(self) -> bool:
+        return self.mask is not None and not self.end_tokens and self.mask.finished
 
     def _finish(self, reason: str) -> None:
-        self.reply.finish(cut=reason == "length")
-        self.stats.thinking_tokens = self.reply.thinking_tokens
-        self.finish_reason = "tool_calls" if self.reply.tool_calls and reason == "stop" else reason
-
-    def completion(self) -> Completion:
-        reply, tokens = self.reply, self.tokens[self.stats.prompt_tokens :]
-        reason = self.finish_reason or ""
-        texts = reply.text, reply.reasoning, reply.tool_calls
-        return Completion(*texts, tokens, reason, self.logprobs, self.stats, self.rounds, reply.stop_string)
+        self.listener.finish(cut=reason == "length")
+        self.finish_reason = reason
 
 
 @contextlib.contextmanager
@@ -140,10 +194,19 @@ def failing_alone(*sequences: Sequence) -> Iterator[None]:
         yield
     except BaseException as error:  # a caller's drafter may raise anything
         for sequence in sequences:
-            sequence.error = error
+            sequence.fail(error)
 
 
-def _check_prompt(length: int, context: int, limit: int | None) -> None:
+def by_drafter(sequences: Iterable[Sequence]) -> dict[Drafter, list[Sequence]]:
+    """Sequences with the same main drafter share its passes."""
+    groups: dict[Drafter, list[Sequence]] = {}
+    for sequence in sequences:
+        if sequence.drafter and not sequence.error:
+            groups.setdefault(sequence.drafter, []).append(sequence)
+    return groups
+
+
+def check_prompt_length(length: int, context: int, limit: int | None) -> None:
     if not length:
         raise RequestError("The prompt is empty.")
     if length >= context:

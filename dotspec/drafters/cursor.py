@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dotspec.constraints.constraint import Constraint
 from dotspec.drafters.short_list import ShortList
 from dotspec.errors import RequestError
 from dotspec.kv_cache import State
 from dotspec.nn.output import Scores
+from dotspec.rules import TokenMask
 from dotspec.sampler import Sampler
 
 # A drafter is less sure than its target, so shared noise would often push it off the target's favourite. At
@@ -21,7 +21,7 @@ SHARPEN = 2.0
 
 class Proposal(NamedTuple):
     token: int
-    confidence: float  # from 0 to 1, by the drafter's own lights
+    confidence: float  # from 0 to 1, the drafter's own estimate
 
 
 class Cursor:
@@ -31,32 +31,36 @@ class Cursor:
         self,
         text: list[int],
         room: int,
-        target: State,
+        target_state: State,
         sampler: Sampler,
-        constraint: Constraint | None,
+        mask: TokenMask | None,
         short_list: ShortList | None,
     ) -> None:
         self.text = list(text)  # the prompt, the reply so far, then the guesses
         self.depth = 0  # how many of those are guesses
         self.room = room  # for how many more
-        self.target, self.short_list = target, short_list
+        self.target_state = target_state
+        self.short_list = short_list
         self._sampler = sampler
-        self._constraint = constraint.fork() if constraint and room else None
-        self._mask: list[np.ndarray | None] = []  # for the next token, once it is known
+        self._mask = mask.fork() if mask and room else None
+        self._allowed_next: np.ndarray | None = None  # once it is known
 
     def advance(self, token: int) -> None:
         self.text.append(token)
-        self.depth, self.room, self._mask = self.depth + 1, self.room - 1, []
-        if self._constraint:
+        self.depth += 1
+        self.room -= 1
+        self._allowed_next = None
+        if self._mask:
             try:
-                self._constraint.advance(token)
+                self._mask.advance(token)
             except RequestError:
-                self._give_up_constraint()
+                self._give_up_mask()
 
     def pick(self, scores: Scores) -> Proposal | None:
         """Pick from a drafter's logits as the target would: same bias, penalties, constraint, filters and noise."""
-        (ids, logits), temperature = scores, self._sampler.options.temperature
-        logits = self._sampler.adjust(logits, ids, self.text, self._allowed())
+        ids, logits = scores
+        temperature = self._sampler.options.temperature
+        logits = self._sampler.adjust(logits, ids, self.text, self._allowed(), self.depth)
         index = best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             return None
@@ -72,16 +76,16 @@ class Cursor:
 
     def forced(self) -> list[int]:
         """The tokens that the constraint leaves no choice about."""
-        return self._constraint.forced() if self._constraint else []
+        return self._mask.forced() if self._mask else []
 
     def _allowed(self) -> np.ndarray | None:
-        if self._constraint and not self._mask:
+        if self._mask and self._allowed_next is None:
             try:
-                self._mask = [self._constraint.allowed()]
+                self._allowed_next = self._mask.allowed()
             except RequestError:
-                self._give_up_constraint()
-        return self._mask[0] if self._mask else None
+                self._give_up_mask()
+        return self._allowed_next
 
-    def _give_up_constraint(self) -> None:
+    def _give_up_mask(self) -> None:
         """A guess led the grammar past its limits. That is no error, as the target may never go there."""
-        self._constraint = None
+        self._mask = None

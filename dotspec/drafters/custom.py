@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,39 +13,32 @@ from dotspec.errors import RequestError
 from dotspec.models import Model
 from dotspec.options import Options
 
-CONFIDENCE = 0.7  # it states none, so the planner goes by its record alone
+CONFIDENCE = 0.7  # it states none, so the planner goes by its acceptance alone
 
 
-@dataclass
-class CustomState:
-    proposed: list[int] = field(default_factory=list)  # for this round
-    hidden: np.ndarray | None = None  # between `observe` and `catch_up`
-
-
-class CustomDrafter(Drafter[CustomState]):
-    source = "custom"
+class CustomDrafter(Drafter[list[int]]):
+    """Each request wraps the caller's object anew, so a batch is one sequence. The state is this round's proposal."""
 
     def __init__(self, own: Any, model: Model) -> None:
-        self.own, self.model = own, model
+        self.own = own
+        self.model = model
         self.needs_every_row = hasattr(own, "observe")
 
-    def create_state(self, prompt: list[int], options: Options) -> CustomState:
-        return CustomState()
+    def create_state(self, prompt: list[int], options: Options) -> list[int]:
+        return []
 
-    def observe(self, state: CustomState, hidden: np.ndarray) -> None:
-        state.hidden = hidden.copy()
-
-    def catch_up(self, state: CustomState, kept: list[int]) -> None:
-        if (hidden := state.hidden) is not None:
-            state.hidden = None
-            self.own.observe(kept[-len(hidden) :], hidden)
-
-    def guess(self, states: list[CustomState], cursors: list[Cursor]) -> list[Proposal | None]:
-        (state,), (cursor,) = states, cursors  # each request wraps the caller's object anew
+    def guess(self, states: list[list[int]], cursors: list[Cursor]) -> list[Proposal | None]:
+        (proposed,) = states
+        (cursor,) = cursors
         if not cursor.depth:
-            proposed = self.own.propose(list(cursor.text), cursor.room)
+            returned = self.own.propose(list(cursor.text), cursor.room)
             try:
-                state.proposed = self.model.check_tokens(proposed)
+                proposed[:] = self.model.check_tokens(returned)
             except RequestError as error:
                 raise RequestError(f"The drafter's propose() returned something unusable. {error}") from None
-        return [cursor.offer(state.proposed[cursor.depth], CONFIDENCE) if state.proposed[cursor.depth :] else None]
+        return [cursor.offer(proposed[cursor.depth], CONFIDENCE) if cursor.depth < len(proposed) else None]
+
+    def catch_up(self, states: list[list[int]], tokens: list[list[int]], hidden: Sequence[np.ndarray] = ()) -> None:
+        if self.needs_every_row:
+            (rows,) = hidden
+            self.own.observe(tokens[0][-len(rows) :], rows.copy())

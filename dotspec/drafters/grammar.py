@@ -8,7 +8,8 @@ from dotspec.options import Options
 
 
 class GrammarDrafter(Drafter[None]):
-    source, free = "grammar", True
+    source = "grammar"
+    free = True
 
     def create_state(self, prompt: list[int], options: Options) -> None:
         return None

@@ -25,13 +25,16 @@ class Haystack:
 
     def follow(self, cursor: Cursor) -> Proposal | None:
         """What follows the longest match for the end of the text; among equals, the last."""
-        tokens, ending = self.tokens, cursor.text[: -LONGEST - 1 : -1]  # backwards
-        places, length = np.flatnonzero(tokens[:-1] == ending[0]) + 1, 1  # just after each match
+        tokens = self.tokens
+        ending = cursor.text[: -LONGEST - 1 : -1]  # backwards
+        places = np.flatnonzero(tokens[:-1] == ending[0]) + 1  # just after each match
+        length = 1
         while len(places) > 1 and length < len(ending):
             longer = places[(places > length) & (tokens[places - length - 1] == ending[length])]
             if not len(longer):
                 break
-            places, length = longer, length + 1
+            places = longer
+            length += 1
         if not len(places):
             return None
         before = tokens[: places[-1]][: -LONGEST - 1 : -1].tolist()
@@ -42,7 +45,8 @@ class Haystack:
 
 
 class LookupDrafter(Drafter[Haystack]):
-    source, free = "lookup", True
+    source = "lookup"
+    free = True
 
     def create_state(self, prompt: list[int], options: Options) -> Haystack:
         return Haystack(np.array(prompt, np.int32), doubt=3)
@@ -55,7 +59,8 @@ class LookupDrafter(Drafter[Haystack]):
 
 
 class PredictionDrafter(Drafter[Haystack]):
-    source, free = "lookup", True
+    source = "lookup"
+    free = True
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer

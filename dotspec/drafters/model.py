@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dotspec.drafters.base import MOST_BEHIND, Drafter
+from dotspec.drafters.base import Drafter
 from dotspec.drafters.cursor import Cursor, Proposal
-from dotspec.drafters.short_list import draft_scores
+from dotspec.drafters.short_list import ShortList, draft_scores
 from dotspec.kv_cache import Layout, State
 from dotspec.models import CHUNK, Feed, Model
 from dotspec.options import Options
+
+MOST_BEHIND = 16  # tokens that may pile up while the model is not asked, to be fed in one pass
 
 
 @dataclass
 class ModelState:
     cache: State
-    fed: list[int] = field(default_factory=list)  # the tokens of its tentative rows
+    tentative: list[int] = field(default_factory=list)  # the tokens of the cache's tentative rows
+
+    def settle(self, text: list[int]) -> None:
+        """Keep the tentative rows that `text` bears out."""
+        agreed = [a == b for a, b in zip(self.tentative, text[self.cache.length :], strict=False)]
+        self.cache.commit([*agreed, False].index(False))
+        self.tentative = []
 
     @property
     def can_rewind(self) -> bool:
@@ -28,14 +37,15 @@ class ModelState:
     def layouts(self) -> list[Layout]:
         return [self.cache.layout]
 
-    def settle(self, text: list[int]) -> None:
-        """Keep the tentative rows that `text` bears out."""
-        agreed = [a == b for a, b in zip(self.fed, text[self.cache.length :], strict=False)]
-        self.cache.commit([*agreed, False].index(False))
-        self.fed = []
+    def clear(self) -> None:
+        self.cache.clear()
+        self.tentative = []
 
-    def copy(self, length: int) -> ModelState:
-        return ModelState(self.cache.copy(min(length, self.cache.length)))
+    def copy(self) -> ModelState:
+        return ModelState(self.cache.copy(self.cache.length))
+
+    def restore(self, saved: ModelState, length: int) -> None:
+        self.cache = saved.cache.copy(min(length, saved.cache.length))
 
     def arrays(self) -> list[np.ndarray]:
         return self.cache.arrays()
@@ -48,23 +58,30 @@ class ModelState:
 
 
 class ModelDrafter(Drafter[ModelState]):
-    source, saved = "model", True
+    source = "model"
+    saved = True
 
     def __init__(self, model: Model, target: Model) -> None:
         target.tokenizer.check_drafter(model.tokenizer)
-        self.model, self.output, self.target_vocab_size = model, model.output, target.vocab_size
+        self.model = model
+        self.target_vocab_size = target.vocab_size
 
     def create_state(self, prompt: list[int], options: Options) -> ModelState:
         return ModelState(self.model.create_state())
 
-    def catch_up(self, state: ModelState, kept: list[int]) -> None:
-        state.settle(kept)
-        if len(kept) - state.cache.length > MOST_BEHIND:
-            self.read(state, kept)
+    def create_short_list(self, target: Model, options: Options) -> ShortList | None:
+        return ShortList.create(self.model.output, target, options)
 
-    def read(self, state: ModelState, kept: list[int]) -> None:
-        while unread := kept[state.cache.length : min(state.cache.length + CHUNK, self.model.context)]:
-            self.model.forward([Feed(state.cache, self._known(unread))])
+    def catch_up(self, states: list[ModelState], tokens: list[list[int]], hidden: Sequence[np.ndarray] = ()) -> None:
+        """A few missing tokens wait, and share the pass of the next guess."""
+        for state, text in zip(states, tokens, strict=True):
+            state.settle(text)
+            if len(text) - state.cache.length > MOST_BEHIND:
+                self.prefill(state, text)
+
+    def prefill(self, state: ModelState, text: list[int]) -> None:
+        while unfed := text[state.cache.length : min(state.cache.length + CHUNK, self.model.context)]:
+            self.model.forward([Feed(state.cache, self._known(unfed))])
 
     def guess(self, states: list[ModelState], cursors: list[Cursor]) -> list[Proposal | None]:
         fitting = [i for i, cursor in enumerate(cursors) if len(cursor.text) <= self.model.context]
@@ -80,11 +97,11 @@ class ModelDrafter(Drafter[ModelState]):
     def _feed(self, state: ModelState, cursor: Cursor) -> Feed:
         """All that the model has not seen. The trunk's newest token is tentative too, so drafting can be repeated."""
         wanted = cursor.text[state.cache.length :]
-        if state.fed != wanted[:-1][: len(state.fed)]:
+        if state.tentative != wanted[:-1][: len(state.tentative)]:
             state.settle([])
-        unseen = wanted[len(state.fed) :]
+        unseen = wanted[len(state.tentative) :]
         tentative = unseen[-cursor.depth - 1 :]
-        state.fed += tentative
+        state.tentative += tentative
         return Feed(state.cache, self._known(unseen), drafts=len(tentative))
 
     def _known(self, tokens: list[int]) -> list[int]:

@@ -1,105 +1,129 @@
-"""Self-speculation: the model's own MTP head guesses, from the trunk's hidden states."""
+"""Self-speculation: the model's own MTP head guesses, from the trunk's hidden states.
+
+The head takes a *pair*: a hidden state, and the token that it predicted. From that it predicts the token after.
+Its cache holds a row for each pair. mtp_head.py has the network.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dotspec.drafters.base import MOST_BEHIND, Drafter
+from dotspec.drafters.base import Drafter
 from dotspec.drafters.cursor import Cursor, Proposal
-from dotspec.drafters.short_list import draft_scores
+from dotspec.drafters.short_list import ShortList, draft_scores
 from dotspec.kv_cache import Layout
+from dotspec.models import Model
 from dotspec.mtp_head import Head, MtpState
 from dotspec.options import Options
 
 
+class HeadDrafter(Drafter["HeadState"]):
+    source = "mtp"
+    saved = True
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+
+    def guess(self, states: list[HeadState], cursors: list[Cursor]) -> list[Proposal | None]:
+        """Guess number `depth` of each draft. With h the trunk's last state, and d the token that it predicted:
+
+        depth 0     (h, d)        gives y1, whose logits give guess 1
+        depth 1     (y1, guess 1) gives y2, whose logits give guess 2, and so on
+        """
+        depth = cursors[0].depth  # the drafts of a batch grow in step
+        runs = [cursor.text[-depth - 1 :] for cursor in cursors]  # d, then the guesses so far
+        for state, run in zip(states, runs, strict=True):
+            if state.tokens != run[:-1][: len(state.tokens)]:  # left by a draft that was never verified
+                state.forget_guesses()
+
+        # Usually one step. Where other drafters made the last guesses, the head first follows them.
+        for step in range(min(len(state.tokens) for state in states), depth + 1):
+            due = [i for i, state in enumerate(states) if len(state.tokens) == step]
+            for i in due:
+                states[i].tokens.append(runs[i][step])
+            chained, scored = self.head.step(
+                [states[i].cache for i in due],
+                [states[i].hidden for i in due],
+                [states[i].tokens for i in due],
+                [cursors[i].target_state for i in due],
+            )
+            for i, y in zip(due, chained, strict=True):
+                states[i].hidden.append(y)
+        scores = draft_scores(self.head.output(depth), scored, [cursor.short_list for cursor in cursors])
+        return [cursor.pick(own) for cursor, own in zip(cursors, scores, strict=True)]
+
+    def catch_up(self, states: list[HeadState], tokens: list[list[int]], hidden: Sequence[np.ndarray] = ()) -> None:
+        """Write the trunk's new states into the head's cache, each paired with the token that it *predicted*.
+
+        This is the shift by one. The head still held h(a), and the trunk has now committed b and c, and picked d:
+
+            committed  ...  a     b     c
+            states          h(a)  h(b)  h(c)
+            pairs           (h(a), b), (h(b), c)        h(c) is held in turn: (h(c), d) makes the next first guess
+        """
+        caches: list[MtpState] = []
+        paired: list[list[np.ndarray]] = []
+        following: list[list[int]] = []
+        for state, text, new in zip(states, tokens, hidden, strict=True):
+            state.forget_guesses()  # even the right ones, which were paired with the head's y and not the trunk's h
+            *older, newest = state.hidden + list(new)
+            state.hidden = [newest.copy()]
+            if older:
+                caches.append(state.cache)
+                paired.append(older)
+                following.append(text[-len(older) :])
+        if caches:
+            self.head.remember(caches, paired, following)
+
+    def create_state(self, prompt: list[int], options: Options) -> HeadState:
+        return HeadState(self.head, self.head.create_state())
+
+    def create_short_list(self, target: Model, options: Options) -> ShortList | None:
+        return ShortList.create(self.head.output(0), target, options)
+
+
 @dataclass
 class HeadState:
-    memory: MtpState
-    waiting: list[np.ndarray] = field(default_factory=list)  # the trunk's latest states, not yet in `memory`
-    # This round's steps: each paired chain[i] with fed[i], and gave chain[i + 1].
-    chain: list[np.ndarray] = field(default_factory=list)
-    fed: list[int] = field(default_factory=list)
+    head: Head
+    cache: MtpState
+    # This round's pairs are (hidden[i], tokens[i]). hidden[0] is the trunk's last state, and the others are the head's.
+    hidden: list[np.ndarray] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+
+    def forget_guesses(self) -> None:
+        self.cache.forget_guesses()
+        self.hidden = self.hidden[:1]
+        self.tokens = []
+
+    # The rest serves snapshots: see SavedState.
+
     can_rewind = False  # the trunk's earlier states are gone
 
     @property
     def layouts(self) -> list[Layout]:
-        return [cache.layout for cache in self.memory.caches]
+        return [block.layout for block in self.cache.caches]
 
-    def forget_guesses(self) -> None:
-        self.memory.forget_guesses()
-        self.chain, self.fed = self.waiting[-1:], []
+    def clear(self) -> None:
+        self.restore(HeadState(self.head, self.head.create_state()), 0)
 
-    def copy(self, length: int) -> HeadState:
-        return HeadState(self.memory.copy(), [row.copy() for row in self.waiting])
+    def copy(self) -> HeadState:
+        return HeadState(self.head, self.cache.copy(), self.hidden[:1])
+
+    def restore(self, saved: HeadState, length: int) -> None:
+        self.cache = saved.cache.copy()
+        self.hidden = saved.hidden[:1]
+        self.tokens = []
 
     def arrays(self) -> list[np.ndarray]:
-        return [*self.waiting, *self.memory.arrays()]
+        return [*self.hidden, *self.cache.arrays()]
 
     def parts(self) -> list[Any]:
-        return [np.array(self.waiting), *(cache.parts() for cache in self.memory.caches)]
+        return [self.hidden, *(block.parts() for block in self.cache.caches)]
 
     def with_parts(self, parts: list[Any]) -> HeadState:
-        caches = [cache.with_parts(own) for cache, own in zip(self.memory.caches, parts[1:], strict=True)]
-        return HeadState(MtpState(caches), list(parts[0]))
-
-
-class HeadDrafter(Drafter[HeadState]):
-    source, saved = "mtp", True
-
-    def __init__(self, head: Head) -> None:
-        self.head, self.output = head, head.output(0)
-
-    def create_state(self, prompt: list[int], options: Options) -> HeadState:
-        return HeadState(self.head.create_state())
-
-    def observe(self, state: HeadState, hidden: np.ndarray) -> None:
-        state.waiting.extend(hidden)
-
-    def catch_up(self, state: HeadState, kept: list[int]) -> None:
-        state.forget_guesses()  # even the right ones, which were paired with the head's y and not the trunk's state
-        if len(state.waiting) > MOST_BEHIND:
-            self.refresh([state], [kept])
-
-    def refresh(self, states: list[HeadState], kept: list[list[int]]) -> None:
-        """Move the waiting states into the head's memory, each paired with the token that it *predicted*.
-
-        This is the shift by one. With a, b and c waiting, and the trunk yet to read its pick d:
-
-            kept      ...  a     b     c
-            waiting        h(a)  h(b)  h(c)
-            pairs          (h(a), b), (h(b), c)         h(c) waits on: (h(c), d) makes the first guess
-        """
-        behind = [(state, text) for state, text in zip(states, kept, strict=True) if len(state.waiting) > 1]
-        if behind:
-            hidden = [state.waiting[:-1] for state, _ in behind]
-            following = [text[len(text) - len(state.waiting) + 1 :] for state, text in behind]
-            self.head.remember([state.memory for state, _ in behind], hidden, following)
-        for state, _ in behind:
-            state.waiting = state.waiting[-1:]
-
-    def guess(self, states: list[HeadState], cursors: list[Cursor]) -> list[Proposal | None]:
-        depth = cursors[0].depth  # drafts of one batch grow in step
-        chains = [cursor.text[-depth - 1 :] for cursor in cursors]  # the trunk's newest token, then the guesses
-        for state, tokens in zip(states, chains, strict=True):
-            if not state.fed or state.fed != tokens[:-1][: len(state.fed)]:
-                state.forget_guesses()
-        self.refresh(states, [cursor.text[: -depth - 1] for cursor in cursors])
-
-        # Usually one step. Where other drafters made the last guesses, the head first follows them.
-        for step in range(min(len(state.fed) for state in states), depth + 1):
-            due = [i for i, state in enumerate(states) if len(state.fed) == step]
-            for i in due:
-                states[i].fed.append(chains[i][step])
-            chained, scored = self.head.step(
-                [states[i].memory for i in due],
-                [states[i].chain for i in due],
-                [states[i].fed for i in due],
-                [cursors[i].target for i in due],
-            )
-            for i, y in zip(due, chained, strict=True):
-                states[i].chain.append(y)
-        scores = draft_scores(self.head.output(depth), scored, [cursor.short_list for cursor in cursors])
-        return [cursor.pick(own) for cursor, own in zip(cursors, scores, strict=True)]
+        blocks = [block.with_parts(own) for block, own in zip(self.cache.caches, parts[1:], strict=True)]
+        return HeadState(self.head, MtpState(blocks), parts[0])

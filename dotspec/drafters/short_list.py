@@ -16,7 +16,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from dotspec.models import Model
 from dotspec.nn.output import BAND, Output, Scores, Subset
+from dotspec.options import Options
 
 # In English and code, about 23% / n**0.85 of the tokens are new to the text and lie past the first n bands.
 NEW_PAST_FIRST, FALL = 0.23, 0.85
@@ -67,6 +69,15 @@ class ShortList:
         self._copies: dict[Output, tuple[Subset, int]] = {}  # each with the value of `added` that it reflects
         self._order: tuple[np.ndarray, np.ndarray] | None = None
         self._learn(always)
+
+    @classmethod
+    def create(cls, output: Output, target: Model, options: Options) -> ShortList | None:
+        """The list for a drafter that scores with `output`."""
+        if options.draft_vocab == "full":
+            return None
+        size = min(output.matrix.rows, target.vocab_size)
+        cost = output.matrix.size / target.pass_bytes
+        return cls(size, cost, sorted(target.tokenizer.end_tokens), output.favourites)
 
     @property
     def is_short(self) -> bool:

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,19 +27,20 @@ from dotspec.kernels.cache import build_name
 from dotspec.kernels.tape import aligned_zeros
 
 MOST_FILES = 8192  # each save lists them all
-MOST_ENTRIES = 256  # the most recently used snapshots of a model; every new prompt is compared with each
+MOST_LABELS = 256  # the most recently used snapshots of a model; every new prompt is compared with each
 _OURS = re.compile(r"([0-9a-f]{16}-)?[0-9a-f]{64}")  # a snapshot's name starts with its model's key
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
-@dataclass(eq=False)
-class Entry:
+@dataclass(frozen=True, eq=False)
+class Label:
     """What it takes to choose a snapshot without loading it."""
 
-    name: str
     tokens: np.ndarray
-    mode: str
-    can_rewind: tuple[bool, bool]  # the trunk's state, and the drafter's
+    salt: str  # a digest of the request's
+    mode: str  # the drafter whose state it holds, or "plain"
+    trunk_rewinds: bool
+    drafter_rewinds: bool
 
 
 def model_key(facts: Iterable[object]) -> str:
@@ -49,17 +51,19 @@ def model_key(facts: Iterable[object]) -> str:
 
 class DiskCache:
     def __init__(self, parent: Path, budget: int, key: str) -> None:
-        self.folder, self.budget, self.key = _private_folder(parent), budget, key
-        self._entries: dict[str, Entry] = {}
+        self.folder = _private_folder(parent)
+        self.budget = budget
+        self.key = key
+        self._labels: dict[str, Label] = {}  # by the snapshot's name
         self._arrays: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()  # those in memory too, by name
 
-    def entries(self) -> list[Entry]:
-        names = [name for _, _, name in self._files(self.key)[:MOST_ENTRIES]]
-        found = ((name, self._entries.get(name) or self._entry(name)) for name in names)
-        self._entries = {name: entry for name, entry in found if entry}
-        return list(self._entries.values())
+    def labels(self) -> list[Label]:
+        names = [name for _, _, name in self._files(self.key)[:MOST_LABELS]]
+        found = ((name, self._labels.get(name) or self._read_label(name)) for name in names)
+        self._labels = {name: label for name, label in found if label}
+        return list(self._labels.values())
 
-    def load(self, entry: Entry) -> Any:
+    def load(self, label: Label) -> Any:
         """The parts that were saved, or None if any file is damaged or gone."""
 
         def decode(value: dict[str, Any]) -> Any:
@@ -72,41 +76,41 @@ class DiskCache:
                 return array  # itself, for a page is known to be shared by its identity
             return np.frombuffer(array, value["type"]).reshape(value["shape"])
 
+        name = next(name for name, known in self._labels.items() if known is label)
         try:
-            return json.loads(self._read(entry.name).tobytes(), object_hook=decode)["parts"]
+            return json.loads(self._read(name).tobytes(), object_hook=decode)["parts"]
         except OSError:
-            self._remove(entry.name)
+            self._remove(name)
             return None
 
-    def save(self, tokens: np.ndarray, mode: str, can_rewind: tuple[bool, bool], parts: Any) -> None:
+    def save(self, label: Label, parts: Any) -> None:
         """`parts` is JSON, but for arrays, which must never change again. A full disk only loses the snapshot."""
-        known, files = {id(array): name for name, array in self._arrays.items()}, dict[str, Any]()
+        known = {id(array): name for name, array in self._arrays.items()}
+        files: dict[str, np.ndarray] = {}
 
         def encode(array: np.ndarray) -> dict[str, Any]:
             name = known.get(id(array)) or _digest(array)
             files[name] = self._arrays[name] = array
             return {"array": name, "type": array.dtype.str, "shape": array.shape}
 
-        whole = {"tokens": tokens.tolist(), "mode": mode, "can_rewind": can_rewind, "parts": parts}
+        whole = {"label": vars(label) | {"tokens": label.tokens.tolist()}, "parts": parts}
         text = json.dumps(whole, default=encode).encode()
         name = f"{self.key}-{_digest(text)}"
         files[name] = np.frombuffer(text, np.uint8)  # last, so that nobody finds it before its arrays
-        if sum(array.nbytes for array in files.values()) > self.budget or len(files) > MOST_FILES:
-            return
         with contextlib.suppress(OSError, RequestError):
             _private_folder(self.folder.parent)  # it may have been deleted, to empty it
-            now = time.time_ns()
-            for each, array in files.items():
-                self._write(each, array)
-                os.utime(self.folder / each, ns=(now, now - 1000 * (each == name)))  # so it goes before its arrays
-        self._trim()
+            if self._make_room(files):
+                now = time.time_ns()
+                for each, array in files.items():
+                    self._write(each, array)
+                    os.utime(self.folder / each, ns=(now, now - 1000 * (each == name)))  # so it goes before its arrays
 
-    def _entry(self, name: str) -> Entry | None:
+    def _read_label(self, name: str) -> Label | None:
         try:
-            about = json.loads(self._read(name).tobytes())
+            fields = json.loads(self._read(name).tobytes())["label"]
         except OSError:
             return None
-        return Entry(name, np.array(about["tokens"]), about["mode"], tuple(about["can_rewind"]))
+        return Label(**fields | {"tokens": np.array(fields["tokens"])})
 
     def _read(self, name: str, into: np.ndarray | None = None) -> np.ndarray:
         with (self.folder / name).open("rb") as file:
@@ -123,12 +127,20 @@ class DiskCache:
                 file.write(array.reshape(-1).view(np.uint8).data)
                 file.truncate()
 
-    def _trim(self) -> None:
-        total = 0
-        for count, (_, size, name) in enumerate(self._files()):
+    def _make_room(self, new: dict[str, np.ndarray]) -> bool:
+        """Remove the least recently used files until the new ones fit. Returns whether they do."""
+        old = self._files()
+        available = shutil.disk_usage(self.folder).free + sum(size for _, size, _ in old)
+        room = min(self.budget, available // 2)  # other programs need the disk too
+        total = sum(array.nbytes for array in new.values())
+        fits = total <= room and len(new) <= MOST_FILES
+        kept = new if fits else {}
+        total = total if fits else 0
+        for count, (_, size, name) in enumerate((file for file in old if file[2] not in kept), len(kept)):
             total += size
-            if total > self.budget or count >= MOST_FILES:
+            if total > room or count >= MOST_FILES:
                 self._remove(name)
+        return fits
 
     def _files(self, prefix: str = "") -> list[tuple[int, int, str]]:
         """The time, size and name of each, the most recently used first."""

@@ -1,171 +1,158 @@
-"""The public face: `load`, and the engine that it returns. docs/API.md is the reference."""
+"""The engine that `load` returns. docs/API.md is the reference."""
 
 from __future__ import annotations
 
-import functools
-import os
-from collections.abc import AsyncIterator, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Generator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from dotspec.chat import KEYWORDS, ChatPrompt, ChatTemplate, ReplyForm
-from dotspec.decoders.choice import Decoders
-from dotspec.engine import forking, scoring, waiting
-from dotspec.engine.disk_cache import DiskCache, model_key
-from dotspec.engine.jobs import Request, Task
-from dotspec.engine.loading import Plan, Progress, Source, plan
-from dotspec.engine.machine import default_threads, free_memory
+from dotspec.decoders.choice import Chooser
+from dotspec.engine import forking, waiting
+from dotspec.engine.jobs import Job, ReplyJob
 from dotspec.engine.prefix_cache import PrefixCache
+from dotspec.engine.requests import JobMaker, is_chat
 from dotspec.engine.scheduler import Scheduler
-from dotspec.errors import ContextError, DotspecError, RequestError
-from dotspec.kernels.tape import Backend
+from dotspec.engine.wiring import WiredModels
+from dotspec.errors import DotspecError, RequestError, SchemaError
+from dotspec.keywords import ChatOptions, GenerateOptions, Messages, ScoreOptions
 from dotspec.models import Model
-from dotspec.options import Options, recommended, whole_number
+from dotspec.options import recommended
 from dotspec.results import Chunk, Completion
 
-Prompt = str | list[int]
-Messages = list[dict[str, Any]]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-DISK_BYTES = 8 << 30
+Prompt = str | Sequence[int]
 
-
-def load(
-    model: Source,
-    *,
-    draft: Source | None = None,
-    head: Source | None = None,
-    mtp: bool | str = "auto",
-    threads: int | None = None,
-    context: int | None = None,
-    backend: str = "numba",
-    chat_template: str | None = None,
-    progress: Progress | None = None,
-    cache_bytes: int | None = None,
-    cache_dir: Source | None = None,
-    disk_bytes: int | None = None,
-    sequence_bytes: int | None = None,
-) -> Engine:
-    """Open a GGUF file, "hf:OWNER/REPO:QUANT", "ollama:NAME:TAG" or "fable". docs/API.md explains the arguments."""
-    if backend not in ("numba", "numpy"):
-        raise RequestError(f'backend must be "numba" or "numpy", not {backend!r}.')
-    threads = default_threads() if threads is None else whole_number("threads", threads, 1, 1024)
-    context = context if context is None else whole_number("context", context, 1)
-    cache_bytes = cache_bytes if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 0)
-    disk_bytes = DISK_BYTES if disk_bytes is None else whole_number("disk_bytes", disk_bytes, 0)
-    sequence_bytes = sequence_bytes if sequence_bytes is None else whole_number("sequence_bytes", sequence_bytes, 1)
-    if not isinstance(chat_template, str | None) or not (progress is None or callable(progress)):
-        raise RequestError("chat_template must be Jinja source, and progress a function of (done, total).")
-    if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
-        raise RequestError(f"cache_dir must be the path of a folder, not {cache_dir!r}.")
-    planned = plan(model, draft, mtp, Backend(threads, compiled=backend == "numba"), head)
-    planned.model.context = context or planned.model.context
-    disk = None
-    if cache_dir is not None:
-        # A file's times are not enough: on Windows and FAT none of them need change when it is overwritten.
-        files = [(each.file.identity, each.file.fingerprint()) for each in planned.weights]
-        key = model_key([backend, planned.model.supports_mtp, *files])
-        disk = DiskCache(Path(os.path.expanduser(cache_dir)).absolute(), disk_bytes, key)
-    planned.load(progress)
-    cache = PrefixCache(default_cache_bytes(planned) if cache_bytes is None else cache_bytes, disk)
-    budget = sequence_bytes or max(1 << 30, free_memory() * 3 // 4)
-    return Engine(planned, chat_template, Scheduler(planned.model, cache, budget))
-
-
-def default_cache_bytes(planned: Plan) -> int:
-    """Room for a chat of 8,192 tokens with a few snapshots along it."""
-    layouts = [model.layout for model in (planned.model, planned.draft_model) if model]
-    return max(64 << 20, sum(layout.bytes_for(8192) + 5 * layout.bytes_for(64) for layout in layouts))
+THINKING_SAMPLING = {"temperature": 0.6, "top_p": 0.95}  # Qwen, DeepSeek and SmolLM3 all ask for this: greedy loops
 
 
 class Engine:
-    """A loaded model. Any number of threads may use it at once, and their requests are batched."""
+    """A loaded model. Any number of threads may use it at once, and their requests are batched.
 
-    def __init__(self, planned: Plan, chat_template: str | None, scheduler: Scheduler) -> None:
-        model = planned.model
-        self.tokenizer = model.tokenizer
-        self.draft_model = planned.draft_model
-        self._template = ChatTemplate(model.weights.file.metadata, self.tokenizer, chat_template)
-        self._open: tuple[Scheduler, Decoders] | None = scheduler, Decoders(model, self.draft_model)
+    Calls are greedy unless given a `temperature`. Speculation is on, and never changes a token.
+    Bad input raises a `RequestError`, after which the engine stays usable.
+    """
+
+    def __init__(self, wired: WiredModels, chat_template: str | None, scheduler: Scheduler) -> None:
+        self.tokenizer = wired.model.tokenizer
+        self.draft_model = wired.draft_model
+        maker = JobMaker(Chooser(wired.model, wired.draft_model, wired.reason), chat_template)
+        self._open: tuple[Scheduler, JobMaker] | None = scheduler, maker
         forking.schedulers.add(scheduler)
 
     @property
     def model(self) -> Model:
-        return self._parts[0].model
+        """The network, for rounds by hand."""
+        return self._maker.model
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply."""
+        return self.model.context
 
     @property
     def recommended(self) -> dict[str, Any]:
-        """The sampling options that the model's author recommends."""
+        """The options that the model's author recommends: the file's sampling settings, or Ollama's parameters."""
         return recommended(self.model.weights.file.metadata)
 
-    def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Continue raw text, or a list of token ids."""
-        return self._complete(self._request(prompt, options, is_chat=False))
+    def default_options(self, messages: str | Messages | None = None, **options: Unpack[ChatOptions]) -> dict[str, Any]:
+        """What the commands and the server use for options that are left out.
 
-    def chat(
-        self, messages: Messages, *, thinking: bool | None = None, tools: Any = None, **options: Any
-    ) -> Completion:
-        """Answer a conversation, through the model's chat template."""
-        return self._complete(self._request(messages, options | {"thinking": thinking, "tools": tools}, is_chat=True))
+        That is `recommended`. Without a temperature there, a reply that will think gets 0.6, and top-p 0.95.
+        """
+        own = self.recommended
+        if "temperature" not in own and messages is not None and self._maker.will_think(messages, options):
+            return THINKING_SAMPLING | own
+        return own
 
-    def stream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> Iterator[Chunk]:
-        """Yield a chunk for each round. The request is checked now, and starts at the first `next`."""
-        request = self._request(prompt_or_messages, options, _is_chat(prompt_or_messages), streaming=True)
-        return waiting.follow(self._scheduler, request)
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
+        """Continue raw text, or a list of token ids. Text gets a BOS if the model wants one, and no template."""
+        return self._reply(self._maker.reply(prompt, options, for_chat=False))
 
-    def astream(self, prompt_or_messages: Prompt | Messages, **options: Any) -> AsyncIterator[Chunk]:
-        """`stream` for asyncio."""
-        request = self._request(prompt_or_messages, options, _is_chat(prompt_or_messages), streaming=True)
-        return waiting.follow_async(self._scheduler, request)
+    def chat(self, messages: str | Messages, **options: Unpack[ChatOptions]) -> Completion:
+        """Answer one user message, or a conversation in OpenAI's shape, through the model's chat template.
 
-    def generate_batch(self, prompts: list[Prompt | Messages], **options: Any) -> list[Completion]:
-        """Continue several prompts or conversations, which share each pass over the weights."""
+        The reply has the answer as `text`, any thinking as `reasoning`, and any calls of `tools` as `tool_calls`.
+        Append its `message` to the conversation to go on.
+
+        Raises:
+            ContextError: The prompt leaves no room for a reply.
+            SchemaError: The finished answer breaks `json_schema`, or a call breaks a strict tool's schema.
+        """
+        return self._reply(self._maker.reply(messages, options, for_chat=True))
+
+    def stream(
+        self, prompt_or_messages: Prompt | Messages, **options: Unpack[ChatOptions]
+    ) -> Generator[Chunk, None, None]:
+        """`generate`, or for a list of messages `chat`, as a chunk for each round.
+
+        The request is checked now, and starts at the first `next`. Closing or dropping the stream ends it.
+        """
+        job = self._maker.reply(prompt_or_messages, options, is_chat(prompt_or_messages), streaming=True)
+        return waiting.follow(self._scheduler, job)
+
+    def astream(self, prompt_or_messages: Prompt | Messages, **options: Unpack[ChatOptions]) -> AsyncIterator[Chunk]:
+        """`stream` for `async for`."""
+        job = self._maker.reply(prompt_or_messages, options, is_chat(prompt_or_messages), streaming=True)
+        return waiting.follow_async(self._scheduler, job)
+
+    def generate_batch(self, prompts: Sequence[Prompt | Messages], **options: Unpack[ChatOptions]) -> list[Completion]:
+        """Continue several prompts or conversations, which share each pass over the weights.
+
+        Each gets the reply that it would get alone.
+
+        Raises:
+            SchemaError: For the first reply that breaks its schema, once all have ended. Its `replies` has them all.
+        """
         if not isinstance(prompts, list | tuple):
             raise RequestError(f"generate_batch takes a list of prompts, not {type(prompts).__name__}.")
         if not prompts:
             return []
-        keywords, parsed = self._parse(options, any(map(_is_chat, prompts)))
-        ready = [self._prompt(prompt, _is_chat(prompt), keywords, parsed) for prompt in prompts]
-        for extreme in (min, max) if len(ready) > waiting.WINDOW else ():  # a bad length is refused before any work
-            self._begin(extreme(ready, key=lambda prompt: len(prompt.tokens)), parsed)
+        maker = self._maker
+        keywords, parsed = maker.parse(options, any(map(is_chat, prompts)))
+        ready = [maker.prompt(prompt, is_chat(prompt), keywords, parsed) for prompt in prompts]
         window = 1 if hasattr(parsed.drafter, "observe") else waiting.WINDOW  # it is told of one text at a time
-        return waiting.complete(self._scheduler, (self._begin(prompt, parsed) for prompt in ready), window)
+        jobs = (maker.reply_to(prompt, parsed) for prompt in ready)
+        replies = waiting.complete(self._scheduler, jobs, _reply_or_breach, window)
+        for number, reply in enumerate(replies):
+            if isinstance(reply, SchemaError):
+                error = SchemaError(f"prompts[{number}]: {reply}", reply.text)
+                error.replies = replies
+                raise error
+        return cast(list[Completion], replies)
 
-    def render(self, messages: Messages, **keywords: Any) -> list[int]:
-        """The prompt that `chat` would read, given the same keywords. Only `max_prompt_tokens` limits its length."""
-        keywords, options = self._parse(keywords, is_chat=True)
-        return self._template.render(messages, limit=options.max_prompt_tokens, **keywords).tokens
+    def render(self, messages: str | Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        """The token ids that `chat` would prefill, given the same keywords. Only `max_prompt_tokens` limits them."""
+        keywords, parsed = self._maker.parse(options, for_chat=True)
+        return self._maker.render(messages, keywords, parsed.max_prompt_tokens).tokens
 
-    def score(self, prompt: Prompt | Messages, choices: list[Prompt], **keywords: Any) -> list[list[float]]:
-        """For each choice, the log-probability of each of its tokens after the prompt, which is read once."""
-        if not isinstance(choices, list | tuple):
-            raise RequestError(f"score takes a list of choices, not {type(choices).__name__}.")
-        if unknown := keywords.keys() - {*KEYWORDS, "max_prompt_tokens"}:
-            raise RequestError(f"score takes no option {min(unknown)!r}.")
-        options = keywords | {"max_tokens": 0, "draft_tokens": 0}
-        request, model = self._request(prompt, options, _is_chat(prompt), keeps_state=True), self.model
-        tokens = [self._choice(choice) for choice in choices]
-        longest = max(map(len, tokens), default=0)
-        self._require_fit(request.prompt_length + longest)
-        self._complete(request)
-        need = request.need + min(len(tokens), scoring.CHOICES_TOGETHER) * model.layout.bytes_for(longest)
-        return self._complete(Task(functools.partial(scoring.score_choices, model, request.sequence, tokens), need))
+    def score(
+        self, prompt: Prompt | Messages, choices: Sequence[Prompt], **options: Unpack[ScoreOptions]
+    ) -> list[list[float]]:
+        """For each choice, the log-probability of each of its tokens after the prompt, which is prefilled once.
 
-    def hidden(self, tokens: list[int]) -> np.ndarray:
-        """The trunk's state after its final norm, for each token: (tokens, dim)."""
-        return self._rows(tokens, as_logits=False)
+        A choice's text is tokenized on its own, so give it its leading space.
+        """
+        return self._result(self._maker.score(prompt, choices, options))
 
-    def logits(self, tokens: list[int]) -> np.ndarray:
-        """The scores of whatever may follow each token: (tokens, vocabulary)."""
-        return self._rows(tokens, as_logits=True)
+    def hidden(self, tokens: Sequence[int]) -> np.ndarray:
+        """The trunk's state after its final norm, for each token: float32, (tokens, dim)."""
+        return self._result(self._maker.rows(tokens, as_logits=False))
+
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        """The scores of whatever may follow each token: float32, (tokens, vocabulary)."""
+        return self._result(self._maker.rows(tokens, as_logits=True))
 
     def close(self) -> None:
         """End running requests with an error, stop the threads, and let go of the weights."""
-        if parts := self._open:
-            parts[0].close()
-            parts[0].model.backend.close()
-            self._open = self.draft_model = None
+        if self._open:
+            scheduler, _ = self._open
+            scheduler.close()
+            scheduler.model.backend.close()
+            self._open = None
+            self.draft_model = None
 
     def __enter__(self) -> Engine:
         return self
@@ -173,13 +160,21 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # From a call to a job. All this is on the caller's thread, so it holds up nobody else.
+    def __repr__(self) -> str:
+        if not self._open:
+            return "Engine(closed)"
+        file = self.model.weights.file
+        return f"Engine({file.path.name!r}, context={self.context}, drafter={self._maker.chooser.main!r})"
 
     @property
-    def _parts(self) -> tuple[Scheduler, Decoders]:
+    def _parts(self) -> tuple[Scheduler, JobMaker]:
         if (parts := self._open) is None:
             raise DotspecError("The engine is closed.")
         return parts
+
+    @property
+    def _maker(self) -> JobMaker:
+        return self._parts[1]
 
     @property
     def _scheduler(self) -> Scheduler:
@@ -188,51 +183,15 @@ class Engine:
             return Scheduler(scheduler.model, PrefixCache(0), scheduler.budget)
         return scheduler
 
-    def _complete(self, job: Request | Task) -> Any:
-        return waiting.complete(self._scheduler, [job])[0]
+    def _reply(self, job: ReplyJob) -> Completion:
+        return job.listener.checked(self._result(job))
 
-    def _request(self, given: Any, options: dict[str, Any], is_chat: bool, **kind: bool) -> Request:
-        keywords, parsed = self._parse(options, is_chat)
-        return self._begin(self._prompt(given, is_chat, keywords, parsed), parsed, **kind)
-
-    def _parse(self, given: dict[str, Any], is_chat: bool) -> tuple[dict[str, Any], Options]:
-        """The template's keywords, and the options."""
-        keywords = {name: given[name] for name in KEYWORDS if is_chat and name in given}
-        rest = {name: value for name, value in given.items() if name not in keywords}
-        return keywords, Options.parse(rest, self.model.vocab_size)
-
-    def _prompt(self, given: Any, is_chat: bool, keywords: dict[str, Any], options: Options) -> ChatPrompt:
-        """Text that is far too long is refused before it is tokenized."""
-        limit = min(self.model.context - 1, options.max_prompt_tokens or self.model.context)
-        if is_chat:
-            return self._template.render(given, limit=limit, **keywords)
-        tokens = self.tokenizer.prompt(given, limit=limit) if isinstance(given, str) else self._ids(given)
-        return ChatPrompt(tokens, (), ReplyForm())
-
-    def _begin(self, prompt: ChatPrompt, options: Options, **kind: bool) -> Request:
-        return Request(self._parts[1].begin(prompt.tokens, options, prompt.form), prompt.marks, **kind)
-
-    def _choice(self, given: Any) -> list[int]:
-        if not isinstance(given, str):
-            return self._ids(given)
-        tokens = self.tokenizer.encode(given, limit=self.model.context)
-        # It goes on from the prompt, so it must not get the space that some vocabularies put before a text.
-        return self.tokenizer.encode_ordinary(given) if self.tokenizer.special_ids.isdisjoint(tokens) else tokens
-
-    def _rows(self, given: Any, as_logits: bool) -> np.ndarray:
-        model, tokens = self.model, self._ids(given)
-        work = functools.partial(scoring.read_rows, model, tokens, as_logits)
-        return self._complete(Task(work, model.layout.bytes_for(len(tokens))))
-
-    def _ids(self, given: Any) -> list[int]:
-        if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim):
-            self._require_fit(len(given))
-        return self.model.check_tokens(given)
-
-    def _require_fit(self, length: int) -> None:
-        if length > self.model.context:
-            raise ContextError(f"{length:,} tokens do not fit the context of {self.model.context:,}.")
+    def _result(self, job: Job) -> Any:
+        return waiting.complete(self._scheduler, [job], lambda done: done.result)[0]
 
 
-def _is_chat(given: Any) -> bool:
-    return isinstance(given, list | tuple) and any(isinstance(item, Mapping) for item in given[:1])
+def _reply_or_breach(job: ReplyJob) -> Completion | SchemaError:
+    try:
+        return job.listener.checked(job.result)
+    except SchemaError as error:
+        return error.with_traceback(None)  # which would keep the job

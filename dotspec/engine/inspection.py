@@ -13,10 +13,10 @@ from typing import Any
 
 from dotspec import hub
 from dotspec.decoders.choice import available_drafters
-from dotspec.engine.engine import default_cache_bytes
-from dotspec.engine.loading import Plan, Source, plan
 from dotspec.engine.machine import free_memory
+from dotspec.engine.prefix_cache import MOST_SNAPSHOTS
 from dotspec.engine.scheduler import SNAPSHOT_EVERY
+from dotspec.engine.wiring import Source, WiredModels, wire
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.tape import Backend
@@ -41,21 +41,21 @@ def inspect(
     for key, source in ("draft", draft), ("head", head):
         report[key] = None if source is None else _describe(GGUFFile(hub.resolve(source)))
     try:
-        planned = plan(model, draft, "auto", Backend(compiled=False), head)
+        wired = wire(model, draft, "auto", Backend(compiled=False), head)
     except ModelError as error:
         return report | {"runs": False, "problem": str(error), "speculation": None, "memory": None}
-    if draft is None and head is None and len(planned.weights) > 1:  # found beside the model on the hub
-        report["draft"] = _describe(planned.weights[1].file)
-    tokens = context or min(USUAL, planned.model.context)
-    parts = memory_parts(planned, tokens)
+    if draft is None and head is None and len(wired.weights) > 1:  # found beside the model on the hub
+        report["draft"] = _describe(wired.weights[1].file)
+    tokens = context or min(USUAL, wired.model.context)
+    parts = memory_parts(wired, tokens)
     memory = {
         "tokens": tokens,
         "bytes": sum(parts.values()),
         "parts": parts,
-        "short_bytes": sum(memory_parts(planned, min(SHORT, tokens)).values()),
+        "short_bytes": sum(memory_parts(wired, min(SHORT, tokens)).values()),
         "free_bytes": free_memory(),
     }
-    return report | {"runs": True, "problem": None, "speculation": _speculation(planned), "memory": memory}
+    return report | {"runs": True, "problem": None, "speculation": _speculation(wired), "memory": memory}
 
 
 def _describe(file: GGUFFile) -> dict[str, Any]:
@@ -97,26 +97,26 @@ def _describe(file: GGUFFile) -> dict[str, Any]:
     }
 
 
-def _speculation(planned: Plan) -> dict[str, Any]:
+def _speculation(wired: WiredModels) -> dict[str, Any]:
     """The drafters, in the order that `drafter="auto"` prefers them."""
-    model = planned.model
-    drafters = available_drafters(model, planned.draft_model)
+    model = wired.model
+    drafters = available_drafters(model, wired.draft_model)
     return {"drafters": drafters, "default": drafters[0], "no_mtp_reason": model.no_head_reason}
 
 
-def memory_parts(planned: Plan, tokens: int) -> dict[str, int]:
+def memory_parts(wired: WiredModels, tokens: int) -> dict[str, int]:
     """Peak bytes for one sequence of so many tokens, with the kernels already compiled."""
-    models = [model for model in (planned.model, planned.draft_model) if model]
+    models = [model for model in (wired.model, wired.draft_model) if model]
     layouts = [model.layout for model in models]
-    if planned.model.head:
-        layouts += [cache.layout for cache in planned.model.head.create_state().caches]
+    if wired.model.head:
+        layouts += [cache.layout for cache in wired.model.head.create_state().caches]
     # Snapshots share the sequence's pages, but each has its own recurrent state and window.
     snapshot = sum(layout.bytes_for(min(tokens, layout.window or 1)) for layout in layouts)
-    snapshots = min((3 + tokens // SNAPSHOT_EVERY) * snapshot, default_cache_bytes(planned))
-    widest = max((m.rows for m in planned.matrices if m.rows != planned.model.vocab_size), default=0)
+    snapshots = min(3 + tokens // SNAPSHOT_EVERY, MOST_SNAPSHOTS) * snapshot
+    widest = max((m.rows for m in wired.matrices if m.rows != wired.model.vocab_size), default=0)
     merges = sum(_length(model.weights.file, "tokenizer.ggml.merges") for model in models)
     return {
-        "weights": sum(matrix.count * matrix.size for matrix in planned.matrices),
+        "weights": sum(matrix.count * matrix.size for matrix in wired.matrices),
         "state": sum(layout.bytes_for(tokens) for layout in layouts) + snapshots,
         "working": ACTIVATIONS * 4 * widest * min(tokens, CHUNK),
         "program": INTERPRETER + PER_TOKEN * sum(len(model.tokenizer) for model in models) + PER_MERGE * merges,

@@ -1,55 +1,118 @@
-"""From file names to models. Every file is checked before any weights are read."""
+"""`load`: from a model's name to an engine. Every file is checked before any weights are read."""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
-from dotspec import hub
-from dotspec.engine.machine import free_memory
-from dotspec.errors import ModelError, RequestError
-from dotspec.gguf_loader import GGUFFile
-from dotspec.hub import ollama
+from dotspec.engine.disk_cache import DiskCache, model_key
+from dotspec.engine.engine import Engine
+from dotspec.engine.machine import default_threads, free_memory
+from dotspec.engine.prefix_cache import PrefixCache
+from dotspec.engine.scheduler import Scheduler
+from dotspec.engine.wiring import Source, WiredModels, wire
+from dotspec.errors import RequestError
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
 from dotspec.kernels.tape import Backend
 from dotspec.kernels.tuner import tune
-from dotspec.models import ASSISTANTS, FAMILIES, Model, trained_head
-from dotspec.nn.weights import MissingTensor, Weights
+from dotspec.options import whole_number
 
-Source = str | os.PathLike[str]
 Progress = Callable[[int, int], object]
 
+DISK_BYTES = 8 << 30
 
-@dataclass
-class Plan:
-    """Models that are wired and checked, with their weights still in the files."""
 
-    model: Model
-    draft_model: Model | None
-    weights: list[Weights]  # one for each file
+def load(
+    model: Source,
+    *,
+    draft: Source | None = None,
+    head: Source | None = None,
+    mtp: bool | Literal["auto"] = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    backend: Literal["numba", "numpy"] = "numba",
+    chat_template: str | None = None,
+    progress: Progress | None = None,
+    cache_bytes: int | None = None,
+    cache_dir: Source | None = None,
+    disk_bytes: int | None = None,
+    sequence_bytes: int | None = None,
+) -> Engine:
+    """Load a model. Close the engine when you are done, or use it in a `with` statement.
 
-    @property
-    def matrices(self) -> list[Matrix]:
-        return [matrix for weights in self.weights for matrix in weights.matrices.values()]
+    Args:
+        model: The path of a GGUF file, "hf:OWNER/REPO:QUANT", "ollama:NAME:TAG", or "fable", which is bundled.
+        draft: A draft model, an MTP side file or a Gemma 4 assistant.
+        head: A file with an MTP head: a side file, a trained head, or a whole model of the same shape.
+        mtp: True demands a head, and False leaves it unread.
+        threads: By default, one for each physical core.
+        context: The most tokens in a prompt and its reply. By default, the trained length.
+        backend: "numpy" compiles nothing, and is far slower.
+        chat_template: Jinja source, in place of the file's.
+        progress: Called with (done, total) bytes as the weights are read.
+        cache_bytes: Memory for reusing prefixes; 0 turns that off. By default, up to half of what is free.
+        cache_dir: A folder that keeps prefixes for later processes.
+        disk_bytes: The budget for that folder; by default 8 GiB.
+        sequence_bytes: Memory for running sequences. By default, three quarters of what is free.
 
-    def load(self, progress: Progress | None = None) -> None:
-        done, total = 0, sum(weights.file.size for weights in self.weights)
+    Raises:
+        ModelError: A file cannot be found, is damaged, or is of a kind that dotspec does not run.
+        RequestError: An argument is out of range.
+    """
+    if backend not in ("numba", "numpy"):
+        raise RequestError(f'backend must be "numba" or "numpy", not {backend!r}.')
+    threads = default_threads() if threads is None else whole_number("threads", threads, 1, 1024)
+    context = context if context is None else whole_number("context", context, 1)
+    cache_bytes = cache_bytes if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 0)
+    disk_bytes = DISK_BYTES if disk_bytes is None else whole_number("disk_bytes", disk_bytes, 0)
+    sequence_bytes = sequence_bytes if sequence_bytes is None else whole_number("sequence_bytes", sequence_bytes, 1)
+    if not isinstance(chat_template, str | None) or not (progress is None or callable(progress)):
+        raise RequestError("chat_template must be Jinja source, and progress a function of (done, total).")
+    if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
+        raise RequestError(f"cache_dir must be the path of a folder, not {cache_dir!r}.")
 
-        def advance(size: int) -> None:
-            nonlocal done
-            done = min(done + size, total)
-            if progress:
-                progress(done, total)
+    wired = wire(model, draft, mtp, Backend(threads, compiled=backend == "numba"), head)
+    wired.model.context = context or wired.model.context
+    disk = None if cache_dir is None else _disk_cache(wired, cache_dir, disk_bytes)
+    _read_weights(wired, progress)
 
-        advance(0)
-        tune(self.model.backend, self.matrices, free_memory())
-        in_memory = resident(self.matrices, memory := free_memory())
-        if len(in_memory) < len(self.matrices):
-            _say_what_does_not_fit(self.matrices, in_memory, memory)
-        load_matrices(self.model.backend, in_memory, advance)
-        advance(total)
+    free = free_memory()
+    if cache_bytes is None:  # a quarter of its own, and a quarter of the sequences' while they do not need it
+        cache = PrefixCache(max(64 << 20, free // 2), disk, borrowed=0 if sequence_bytes else free // 4)
+    else:
+        cache = PrefixCache(cache_bytes, disk)
+    scheduler = Scheduler(wired.model, cache, sequence_bytes or max(1 << 30, free * 3 // 4))
+    return Engine(wired, chat_template, scheduler)
+
+
+def _disk_cache(wired: WiredModels, folder: Source, budget: int) -> DiskCache:
+    # A file's times are not enough: on Windows and FAT none of them need change when it is overwritten.
+    files = [(weights.file.identity, weights.file.fingerprint()) for weights in wired.weights]
+    key = model_key([wired.model.backend.compiled, wired.model.supports_mtp, *files])
+    return DiskCache(Path(os.path.expanduser(folder)).absolute(), budget, key)
+
+
+def _read_weights(wired: WiredModels, progress: Progress | None) -> None:
+    total = sum(weights.file.size for weights in wired.weights)
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done = min(done + size, total)
+        if progress:
+            progress(done, total)
+
+    advance(0)
+    tune(wired.model.backend, wired.matrices, free_memory())
+    memory = free_memory()
+    in_memory = resident(wired.matrices, memory)
+    if len(in_memory) < len(wired.matrices):
+        _say_what_does_not_fit(wired.matrices, in_memory, memory)
+    load_matrices(wired.model.backend, in_memory, advance)
+    advance(total)
 
 
 def _say_what_does_not_fit(matrices: list[Matrix], in_memory: list[Matrix], memory: int) -> None:
@@ -59,96 +122,3 @@ def _say_what_does_not_fit(matrices: list[Matrix], in_memory: list[Matrix], memo
         f"So {whole - kept:,} MB stay in the file and are read at each use, which slows decoding. "
         "Free some memory or take a smaller quantization. DOTSPEC_MEMORY_MB overrides the estimate."
     )
-
-
-def is_head_file(file: GGUFFile) -> bool:
-    if file.architecture == "gemma4_mtp":
-        raise ModelError(
-            f"{file.path} is a Gemma 4 drafter in the gemma4_mtp dialect, whose layout is not known. "
-            f"Use one whose architecture is {' or '.join(ASSISTANTS)}."
-        )
-    return file.architecture in (*ASSISTANTS, trained_head.ARCHITECTURE) or file.is_side_file
-
-
-def plan(source: Source, draft: Source | None, mtp: bool | str, backend: Backend, head: Source | None = None) -> Plan:
-    if not (isinstance(mtp, bool) or mtp == "auto"):
-        raise RequestError(f'mtp must be True, False or "auto", not {mtp!r}.')
-    model = _wire(_open(source), backend)
-    result = Plan(model, None, [model.weights])
-    own, head_file = model.weights.file, None if head is None else _open(head)
-    if draft is None and head is None and mtp and not own.head_blocks:
-        draft = hub.companion(source)
-    if draft is not None and not is_head_file(file := _open(draft)):
-        result.draft_model = _wire(file, backend)
-        model.tokenizer.check_drafter(result.draft_model.tokenizer)
-        result.weights.append(result.draft_model.weights)
-    elif draft is not None:
-        if head_file:
-            raise RequestError(f"{file.path} is a head, and so is {head_file.path}. Give only one.")
-        head_file = file
-    if head_file:
-        _check_head_file(model, head_file)
-    if not mtp:
-        model.no_head_reason = "the model was loaded with mtp=False"
-    elif head_file:
-        result.weights.append(Weights(head_file))
-        _attach_head(model, result.weights[-1])
-    elif own.head_blocks:
-        _attach_head(model, model.weights)
-    if mtp is True:
-        model.require_head()
-    return result
-
-
-def _check_head_file(model: Model, file: GGUFFile) -> None:
-    if not is_head_file(file) and not file.head_blocks:
-        raise ModelError(f"{file.path} has no head to lend: {file.no_head_reason}. To draft with it, give it as draft.")
-    own = model.weights.file
-    if not is_head_file(file) and file.architecture == own.architecture and file.trunk_blocks != own.trunk_blocks:
-        raise ModelError(
-            f"{file.path} has another shape, so its head does not fit: it has {file.trunk_blocks} layers, "
-            f"and {own.path} has {own.trunk_blocks}."
-        )
-    if "tokenizer.ggml.tokens" in file.metadata:
-        try:
-            model.tokenizer.check_drafter(type(model.tokenizer)(file.metadata))
-        except ModelError as error:
-            raise ModelError(f"The head in {file.path} does not fit {own.path}. {error}") from None
-
-
-def _open(source: Source) -> GGUFFile:
-    if not isinstance(source, str | os.PathLike):
-        raise RequestError(f"A model is named by a path or a string, not by {type(source).__name__}.")
-    file = GGUFFile(hub.resolve(source))
-    if name := ollama.name_of(source):
-        ollama.apply_modelfile(name, file.metadata)
-    return file
-
-
-def _wire(file: GGUFFile, backend: Backend) -> Model:
-    if is_head_file(file):
-        raise ModelError(
-            f"{file.path} is a drafter, an MTP head without its trunk. "
-            "Load the model that it was made for, and give this file as head (--head) or draft (--draft)."
-        )
-    if file.architecture not in FAMILIES:
-        raise ModelError(f"{file.path} has the architecture {file.architecture!r}. dotspec runs {', '.join(FAMILIES)}.")
-    model = FAMILIES[file.architecture](Weights(file), backend)
-    model.weights.refuse_unread(range(file.trunk_blocks))
-    model.weights.refuse_unread_keys()
-    model.tokenizer  # noqa: B018 (reading it checks it)
-    return model
-
-
-def _attach_head(model: Model, weights: Weights) -> None:
-    before = dict(weights.matrices)
-    try:
-        is_trained = weights.file.architecture == trained_head.ARCHITECTURE
-        model.head = trained_head.TrainedHead(weights, model) if is_trained else model.read_head(weights)
-        model.no_head_reason = None
-    except MissingTensor as error:
-        if weights is not model.weights:
-            raise
-        model.no_head_reason = f"its MTP head is incomplete ({error})"
-        for name in weights.matrices.keys() - before:
-            del weights.matrices[name]

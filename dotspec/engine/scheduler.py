@@ -10,11 +10,11 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from dotspec.decoders.prompts import first_tokens, read_prompts
-from dotspec.decoders.verify import run_round
-from dotspec.engine.jobs import Job, Request, Task
+from dotspec.decoders.interfaces import IDecoder
+from dotspec.decoders.sequence import failing_alone
+from dotspec.engine.jobs import Job, ReplyJob, Task
 from dotspec.engine.prefix_cache import PrefixCache
 from dotspec.errors import DotspecError, OutOfMemoryError
 from dotspec.kernels.shelter import spawn
@@ -29,11 +29,14 @@ _this_thread = threading.local()  # on a scheduler's thread, `model` is the one 
 
 class Scheduler:
     def __init__(self, model: Model, cache: PrefixCache, budget: int) -> None:
-        self.model, self.cache, self.budget = model, cache, budget  # bytes for the states of all jobs
+        self.model = model
+        self.cache = cache
+        self.budget = budget  # bytes for the states of all jobs
         self._inbox: deque[Job] = deque()
         self._jobs: list[Job] = []  # in order of arrival
         self._busy = threading.Lock()  # only a scheduler's thread takes it
-        self._has_news = self._closed = False
+        self._has_news = False
+        self._closed = False
         self._steps = 0
 
     # For callers.
@@ -47,7 +50,7 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._busy.locked()
 
-    def submit(self, jobs: list[Job], notify: Callable[[], object]) -> None:
+    def submit(self, jobs: Sequence[Job], notify: Callable[[], object]) -> None:
         for job in jobs:
             job.notify = notify
         self._inbox.extend(jobs)
@@ -64,11 +67,12 @@ class Scheduler:
         while not self.calling_back and (self._inbox or self._jobs or not self.idle):
             self.wake()
             time.sleep(0.002)
-        self.cache.snapshots.clear()
+        self.cache.clear()
 
     def after_fork(self) -> None:
         """In the child, which has no scheduler's thread. If that was at work, its jobs may be in any state."""
-        was_at_work, self._busy = self._has_news or not self.idle, threading.Lock()
+        was_at_work = self._has_news or not self.idle
+        self._busy = threading.Lock()
         for job in (*self._jobs, *self._inbox):
             if was_at_work and not job.done:
                 job.error = DotspecError("This request was running when the process forked. Send it again.")
@@ -91,8 +95,8 @@ class Scheduler:
             return False
         try:
             self.step(jobs)
-        except MemoryError:  # the budget was too hopeful. The largest job ends, and the others read their texts again.
-            self.cache.snapshots.clear()
+        except MemoryError:  # the budget was too hopeful. The largest job ends, and the others prefill again.
+            self.cache.clear()
             holding = [job for job in self._jobs if (job.started or job in jobs) and not job.done]
             holding.sort(key=lambda job: job.need)
             if holding:
@@ -118,7 +122,8 @@ class Scheduler:
                 job.end(OutOfMemoryError.past_budget(need, self.budget))
         self._jobs = [job for job in needs if not job.done]
 
-        admitted, room = list[Job](), self.budget
+        admitted: list[Job] = []
+        room = self.budget
         for job in self._jobs:
             if not job.paused:
                 if len(admitted) == MOST_ACTIVE or needs[job] > room:
@@ -132,84 +137,108 @@ class Scheduler:
             job.evict()
             if job.paused:  # or a slow reader would push the others out whenever it came back
                 self._jobs = [*(other for other in self._jobs if other is not job), job]
+        self.cache.make_room(room)
         return admitted
 
     def step(self, jobs: list[Job]) -> None:
-        """A pass over some prompts, one for a task, and a round for the sequences that were already replying."""
+        """A prefill pass, a pass for one task, and a round for the sequences that were already decoding."""
         self._steps += 1
-        requests, tasks = [job for job in jobs if isinstance(job, Request)], [j for j in jobs if isinstance(j, Task)]
-        replying = [request for request in requests if request.replying]
-        rows = SHARED_CHUNK if replying else CHUNK
-        if reading := [request for request in requests if not request.replying]:
-            self._read(reading, rows)
-        if tasks:
-            tasks[self._steps % len(tasks)].step(rows)
-        if replying:
-            # Very deep drafts do not fit one pass. They take turns, and the others have a round in every step.
-            shallow, *deep = _passes(replying)
-            self._round(shallow)
-            if deep:
-                self._round(deep[self._steps % len(deep)])
+        rows = SHARED_CHUNK if any(job.decoding for job in jobs) else CHUNK
+        for decoder in dict.fromkeys(job.decoder for job in jobs):  # nearly always one
+            own = [job for job in jobs if job.decoder is decoder]
+            decoding = [job for job in own if job.decoding]
+            if others := [job for job in own if not job.decoding]:
+                self._prefill(decoder, others, rows)
+                self._after_prefill(decoder, others, rows)
+            if decoding:
+                # Very deep drafts do not fit one pass. They take turns, and the others have a round in every step.
+                shallow, *deep = _passes(decoding)
+                self._decode(decoder, shallow)
+                if deep:
+                    self._decode(decoder, deep[self._steps % len(deep)])
 
-    def _round(self, requests: list[Request]) -> None:
-        results = run_round(self.model, [request.turn for request in requests])
-        for request, result in zip(requests, results, strict=True):
-            self._report(request, result.accepted)
+    def _decode(self, decoder: IDecoder, jobs: list[Job]) -> None:
+        records = decoder.step({job.sequence: job.sequence.options.draft_tokens for job in jobs})
+        for job in jobs:
+            self._report(job, records[job.sequence].accepted if job.sequence in records else 0)
 
-    def _read(self, requests: list[Request], rows: int) -> None:
-        counts = self._share(requests, rows)
-        read = read_prompts(self.model, [request.turn for request in counts], list(counts.values())) if counts else []
-        for request, hidden in zip(counts, read, strict=True):
-            request.note_rows(self.model, hidden)
-            if request.sequence.state.length in request.marks and not request.sequence.error:
-                self.cache.save(request.sequence)
-        ready = [request for request in requests if not request.unread and not request.replying]
-        if picking := [request.sequence for request in ready if not request.sequence.finished]:
-            first_tokens(self.model, picking)
-        for request in requests:
-            if request in ready or request.sequence.error:
-                self._report(request)
+    def _prefill(self, decoder: IDecoder, jobs: list[Job], rows: int) -> None:
+        if not (counts := self._share(jobs, rows)):
+            return
+        hidden = decoder.prefill({job.sequence: count for job, count in counts.items()})
+        for job in counts:
+            with failing_alone(job.sequence):
+                job.note_rows(hidden[job.sequence])
+            if job.sequence.error:
+                job.end(job.sequence.error)
+            elif job.sequence.state.length in job.marks:
+                self.cache.save(job.sequence)
 
-    def _share(self, requests: list[Request], rows: int) -> dict[Request, int]:
-        """Half of the rows are the oldest prompt's, so that it is read however many others come.
+    def _after_prefill(self, decoder: IDecoder, jobs: list[Job], rows: int) -> None:
+        """Replies get their first token, and one task takes a pass."""
+        ready = [job for job in jobs if not job.done and not job.prefill_left and not job.decoding]
+        replies = [job for job in ready if isinstance(job, ReplyJob)]
+        if beginning := [job.sequence for job in replies if not job.sequence.finished]:
+            decoder.begin_replies(beginning)
+        for reply in replies:
+            self._report(reply)
+        if tasks := [job for job in ready if isinstance(job, Task)]:
+            task = tasks[self._steps % len(tasks)]
+            try:
+                task.step(rows)
+            except Exception as error:  # it shares no pass, so it fails alone
+                task.end(error)
+
+    def _share(self, jobs: list[Job], rows: int) -> dict[Job, int]:
+        """Each prompt's rows in a prefill pass. Half are the oldest prompt's, so that it ends however many others come.
 
         The shortest have the rest, so that a quick question does not wait for a long document.
         """
-        counts, oldest = dict[Request, int](), requests[0]
-        for request, most in [(oldest, rows // 2), *((r, rows) for r in sorted(requests, key=lambda r: r.unread))]:
-            if rows and not request.started:
-                self._start(request)
-            given = counts.get(request, 0)
-            position = request.sequence.state.length
-            to_mark = min((mark - position for mark in request.marks if mark > position), default=request.unread)
-            if more := min(most, rows, min(request.unread, to_mark) - given):
-                counts[request], rows = given + more, rows - more
+        waiting = [job for job in jobs if job.prefill_left]
+        turns = [(job, rows // 2) for job in waiting[:1]]
+        turns += [(job, rows) for job in sorted(waiting, key=lambda job: job.prefill_left)]
+        counts: dict[Job, int] = {}
+        for job, most in turns:
+            if rows and not job.started:
+                self._start(job)
+            given = counts.get(job, 0)
+            position = job.sequence.state.length
+            to_mark = min((mark - position for mark in job.marks if mark > position), default=job.prefill_left)
+            if more := min(most, rows, min(job.prefill_left, to_mark) - given):
+                counts[job] = given + more
+                rows -= more
         return counts
 
-    def _start(self, request: Request) -> None:
-        request.started, sequence = True, request.sequence
-        request.marks.update(range(SNAPSHOT_EVERY, request.prompt_length, SNAPSHOT_EVERY))
-        if request.prompt_logprobs is None and len(sequence.tokens) == request.prompt_length:
-            shared = self.cache.restore(sequence)
-            if shared - sequence.state.length >= SHARED_CHUNK // 2:  # two texts part here, so a third may as well
-                request.marks.add(shared)
+    def _start(self, job: Job) -> None:
+        job.started = True
+        sequence = job.sequence
+        if job.marks:
+            job.marks.update(range(SNAPSHOT_EVERY, sequence.prompt_length, SNAPSHOT_EVERY))
+        if job.reuses_prefix and len(sequence.tokens) == sequence.prompt_length:
+            branch = self.cache.restore(sequence)
+            if branch - sequence.state.length >= SHARED_CHUNK // 2:  # two texts part here, so a third may as well
+                job.marks.add(branch)
 
-    def _report(self, request: Request, accepted: int = 0) -> None:
-        sequence = request.sequence
+    def _report(self, job: Job, accepted: int = 0) -> None:
+        assert isinstance(job, ReplyJob)
+        if job.sequence.error:
+            return job.end(job.sequence.error)
         try:
-            if sequence.finish_reason and not sequence.error:
-                self.cache.save(sequence)  # the next turn of a chat starts with all this
+            if job.sequence.finished:
+                self.cache.save(job.sequence)  # the next turn of a chat starts with all this
         except MemoryError:
-            self.cache.snapshots.clear()
-        request.publish(accepted)
+            self.cache.clear()
+        job.publish(accepted)
 
 
-def _passes(requests: list[Request]) -> list[list[Request]]:
+def _passes(jobs: list[Job]) -> list[list[Job]]:
     """Groups of at most CHUNK rows, the shallowest drafts first."""
-    groups, room = list[list[Request]](), 0
-    for request in sorted(requests, key=lambda request: request.rows):
-        if request.rows > room:
-            groups, room = [*groups, []], CHUNK
-        groups[-1].append(request)
-        room -= request.rows
+    groups: list[list[Job]] = []
+    room = 0
+    for job in sorted(jobs, key=lambda job: job.rows):
+        if job.rows > room:
+            groups.append([])
+            room = CHUNK
+        groups[-1].append(job)
+        room -= job.rows
     return groups

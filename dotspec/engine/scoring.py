@@ -1,4 +1,4 @@
-"""Reading given text, with nothing generated. The generators are the work of a `Task`: one pass for each yield."""
+"""The log-probabilities of given text."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ SCORED_ROWS = 32  # at a time; a row of logits can be a megabyte
 CHOICES_TOGETHER = 8  # each has its own copy of the prompt's state
 
 
-def read_rows(model: Model, tokens: list[int], as_logits: bool) -> Generator[None, int, np.ndarray]:
-    """Each token's hidden state, or its logits."""
-    state, out = model.create_state(), np.empty((len(tokens), model.vocab_size if as_logits else model.dim), np.float32)
-    while (start := state.length) < len(tokens):
-        rows = yield
-        hidden = model.forward([Feed(state, tokens[start : start + rows])])
-        for position, row in enumerate(_logits(model, hidden) if as_logits else hidden, start):
-            out[position] = row
-    return out
+def scoring_bytes(model: Model, choices: list[list[int]]) -> int:
+    """The state that `score_choices` holds beside the prompt's."""
+    longest = max(map(len, choices), default=0)
+    return min(len(choices), CHOICES_TOGETHER) * model.layout.bytes_for(longest)
 
 
 def score_choices(model: Model, prompt: Sequence, choices: list[list[int]]) -> Generator[None, int, list[list[float]]]:
-    """The log-probability of each token of each choice, after a prompt that has been read."""
-    first, scores = model.logits(prompt.last_hidden)[0], list[list[float]]()
+    """The log-probability of each token of each choice, after a prompt that has been prefilled.
+
+    Before each pass it yields, and is sent the number of rows that the pass may have.
+    """
+    first_logits = model.logits(prompt.last_hidden)[0]
+    scores: list[list[float]] = []
     for start in range(0, len(choices), CHOICES_TOGETHER):
-        rows, group = (yield), choices[start : start + CHOICES_TOGETHER]
-        known = [[token_logprob(first, token, 0).logprob for token in choice[:1]] for choice in group]
+        rows = yield
+        group = choices[start : start + CHOICES_TOGETHER]
+        known = [[token_logprob(first_logits, token, 0).logprob for token in choice[:1]] for choice in group]
         states: dict[int, State] = {}
         while unfinished := [i for i, choice in enumerate(group) if len(known[i]) < len(choice)]:
             if states:
@@ -50,10 +50,10 @@ def score_choices(model: Model, prompt: Sequence, choices: list[list[int]]) -> G
 
 def logprobs_of(model: Model, hidden: np.ndarray, following: list[int], alternatives: int) -> list[TokenLogprob]:
     """`following[i]` comes after row i. Further rows are left out."""
-    rows = _logits(model, hidden[: len(following)])
+    rows = logits_by_row(model, hidden[: len(following)])
     return [token_logprob(row, token, alternatives) for row, token in zip(rows, following, strict=True)]
 
 
-def _logits(model: Model, hidden: np.ndarray) -> Iterator[np.ndarray]:
+def logits_by_row(model: Model, hidden: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(hidden), SCORED_ROWS):
         yield from model.logits(hidden[start : start + SCORED_ROWS])

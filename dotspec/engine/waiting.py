@@ -10,22 +10,27 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from queue import SimpleQueue
-from typing import Any
+from typing import TypeVar
 
-from dotspec.engine.jobs import READ_AHEAD, Job, Request
+from dotspec.engine.jobs import READ_AHEAD, Job, ReplyJob
 from dotspec.engine.scheduler import MOST_ACTIVE, Scheduler
 from dotspec.kernels.shelter import doze
 from dotspec.results import Chunk
 
+J = TypeVar("J", bound=Job)
+T = TypeVar("T")
+
 WINDOW = 2 * MOST_ACTIVE  # jobs of one call at a time, so that a huge batch fills neither memory nor the queue
 
 
-def complete(scheduler: Scheduler, jobs: Iterable[Job], window: int = WINDOW) -> list[Any]:
-    """Each job's result."""
+def complete(scheduler: Scheduler, jobs: Iterable[J], result_of: Callable[[J], T], window: int = WINDOW) -> list[T]:
+    """`result_of` each job, which is called as the job ends."""
     news: SimpleQueue[None] = SimpleQueue()
-    numbered, running, results = enumerate(jobs), dict[int, Job](), dict[int, Any]()
+    numbered = enumerate(jobs)
+    running: dict[int, J] = {}
+    results: dict[int, T] = {}
     try:
         while True:
             new = dict(itertools.islice(numbered, window - len(running)))
@@ -37,45 +42,51 @@ def complete(scheduler: Scheduler, jobs: Iterable[Job], window: int = WINDOW) ->
             doze(news)
             for number in [number for number, job in running.items() if job.done]:
                 _raise_error(running[number])
-                results[number] = running.pop(number).result
+                results[number] = result_of(running.pop(number))
     finally:
         for job in running.values():
             job.cancelled = True
 
 
-def follow(scheduler: Scheduler, request: Request) -> Iterator[Chunk]:
+def follow(scheduler: Scheduler, job: ReplyJob) -> Generator[Chunk, None, None]:
     news: SimpleQueue[None] = SimpleQueue()
     try:
-        scheduler.submit([request], functools.partial(news.put, None))
-        while not request.done or request.chunks:
+        scheduler.submit([job], functools.partial(news.put, None))
+        while not job.done or job.chunks:
             doze(news)
-            yield from _next_chunk(scheduler, request)
+            for chunk in _next_chunk(scheduler, job):
+                if chunk.finish_reason:
+                    job.listener.checked(job.result)
+                yield chunk
     finally:  # also when the stream is dropped
-        request.cancelled = True
-    _raise_error(request)
+        job.cancelled = True
+    _raise_error(job)
 
 
-async def follow_async(scheduler: Scheduler, request: Request) -> AsyncIterator[Chunk]:
-    news, loop = asyncio.Semaphore(0), asyncio.get_running_loop()
+async def follow_async(scheduler: Scheduler, job: ReplyJob) -> AsyncIterator[Chunk]:
+    news = asyncio.Semaphore(0)
+    loop = asyncio.get_running_loop()
 
     def notify() -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
             loop.call_soon_threadsafe(news.release)
 
     try:
-        scheduler.submit([request], notify)
-        while not request.done or request.chunks:
+        scheduler.submit([job], notify)
+        while not job.done or job.chunks:
             await news.acquire()
-            for chunk in _next_chunk(scheduler, request):
+            for chunk in _next_chunk(scheduler, job):
+                if chunk.finish_reason:
+                    await asyncio.to_thread(job.listener.checked, job.result)
                 yield chunk
     finally:
-        request.cancelled = True
-    _raise_error(request)
+        job.cancelled = True
+    _raise_error(job)
 
 
-def _next_chunk(scheduler: Scheduler, request: Request) -> list[Chunk]:
-    chunks = [request.chunks.popleft()] if request.chunks else []
-    if len(request.chunks) == READ_AHEAD - 1 and not request.done:  # it may have paused for its reader
+def _next_chunk(scheduler: Scheduler, job: ReplyJob) -> list[Chunk]:
+    chunks = [job.chunks.popleft()] if job.chunks else []
+    if len(job.chunks) == READ_AHEAD - 1 and not job.done:  # it may have paused for its reader
         scheduler.wake()
     return chunks
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from dotspec.mtp_head import Head, MtpState, NextNBlock, NextNHead
 from dotspec.nn.layers import Norm
 from dotspec.nn.output import Output
 from dotspec.nn.weights import Weights
+from dotspec.options import Options
+from dotspec.rules import Rules
 from dotspec.tokenizer import Tokenizer
 
 CHUNK = 256  # the most rows of a prompt in one pass
@@ -45,6 +48,7 @@ class Model:
         self.pass_bytes = sum(matrix.active * matrix.size for matrix in weights.matrices.values())
         self.head: Head | None = None
         self.no_head_reason = weights.file.no_head_reason
+        self.rules_for: Callable[[Options], Rules]  # for rounds by hand. `load` supplies it, from the text layers.
         self._trunk = Recorded(backend, self.trunk)
 
     @cached_property
@@ -79,6 +83,15 @@ class Model:
 
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         return self.output(hidden)
+
+    def verify(self, feeds: Sequence[Feed]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """One pass, and for each feed its rows of hidden states and of logits."""
+        if not feeds:
+            return []
+        hidden = self.forward(feeds)
+        logits = self.logits(hidden)
+        ends = itertools.accumulate((len(feed.tokens) for feed in feeds), initial=0)
+        return [(hidden[start:end], logits[start:end]) for start, end in itertools.pairwise(ends)]
 
     def check_tokens(self, tokens: Any) -> list[int]:
         """`tokens` as a list of ints. Compiled code checks no bounds, so every id from outside comes through here."""
@@ -120,13 +133,24 @@ class Model:
     def create_mtp_state(self) -> MtpState:
         return self.require_head().create_state()
 
-    def forward_mtp(self, state: MtpState, tokens: Sequence[int], hidden: np.ndarray) -> np.ndarray:
-        """Append the pairs (hidden[i], tokens[i]) to the first head block's cache, and return their logits."""
-        head, ids = self.require_head(), self.check_tokens(tokens)
-        if not isinstance(head, NextNHead):
-            raise RequestError("This model's head has no cache to append to. Drive it with MtpSpeculativeDecoder.")
-        if not ids or np.shape(hidden) != (len(ids), self.dim) or state.caches[0].layout is not head.blocks[0].layout:
+    def forward_mtp(
+        self, state: MtpState, tokens: Sequence[int], hidden: np.ndarray, target: State | None = None
+    ) -> np.ndarray:
+        """Append the pairs (hidden[i], tokens[i]) to the head's cache, and return the logits of each one's first guess.
+
+        A Gemma 4 assistant keeps no cache. It reads the trunk's, which is `target`.
+        """
+        head = self.require_head()
+        ids = self.check_tokens(tokens)
+        is_own = [id(own.layout) for own in state.caches] == [id(own.layout) for own in head.create_state().caches]
+        if not ids or np.shape(hidden) != (len(ids), self.dim) or not is_own:
             raise RequestError(f"Expected this head's state, and a hidden row of width {self.dim} for each token.")
-        y = head.blocks[0].predict(state.caches[:1], [list(hidden)], [ids])
-        state.caches[0].commit(len(ids))
-        return head.output(0)(y)
+        if not state.caches and not (isinstance(target, State) and target.layout is self.layout and target.length):
+            raise RequestError("This head reads the trunk's cache. Give a sequence's `state` as `target`.")
+        rows = []
+        for row, token in zip(hidden, ids, strict=True):
+            _, scored = head.step([state], [[row]], [[token]], [target] if target else [])
+            rows.append(scored[0])
+            state.forget_guesses()
+            head.remember([state], [[row]], [[token]])
+        return head.output(0)(np.array(rows))

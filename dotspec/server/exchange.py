@@ -121,7 +121,7 @@ class Exchange(Response):
     def _open(self, call: Call, prompt: Any, choice: int) -> Any:
         """Render, tokenize and check a prompt. Nothing runs until the stream is read."""
         service = self._service
-        options = service.defaults | call.options
+        options: dict[str, Any] = service.defaults | call.options
         if type(options.get("seed")) is int:
             options["seed"] += choice
         try:

@@ -17,7 +17,7 @@ from time import monotonic
 
 from dotspec import hub
 from dotspec.engine import Engine, load
-from dotspec.engine.loading import Source
+from dotspec.engine.wiring import Source
 from dotspec.errors import DotspecError, RequestError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.hub.heads import text_folder

@@ -8,8 +8,6 @@ import zlib
 import numpy as np
 
 from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
-from dotspec.decoders.interfaces import Turn
-from dotspec.decoders.verify import catch_up
 from dotspec.kernels.attention import PAGE, page_views
 from dotspec.models import Feed
 
@@ -115,15 +113,12 @@ def fingerprint(model, state):
 
 def drafter_fingerprint(decoder, sequence):
     """The drafter's state, once it has taken in all that the trunk kept."""
-    catch_up([Turn(decoder, sequence, 0)])
-    drafter, kept = sequence.drafter, sequence.tokens[: sequence.state.length]
-    own = sequence.drafters[drafter]
+    drafter, own = sequence.drafter, sequence.drafter_state
     if drafter.source == "model":
-        drafter.read(own, kept)
+        drafter.prefill(own, sequence.committed)
         return fingerprint(drafter.model, own.cache)
-    drafter.refresh([own], [kept])
-    caches = [(cache.length, cache.tentative, cached_rows(cache)) for cache in own.memory.caches]
-    return {"caches": caches, "carried": np.array(own.waiting).tobytes()}
+    caches = [(cache.length, cache.tentative, cached_rows(cache)) for cache in own.cache.caches]
+    return {"caches": caches, "carried": np.array(own.hidden).tobytes()}
 
 
 def state_bytes(state):

@@ -119,7 +119,12 @@ def test_under_any_options(zoo, drafter, prompt, depth, options):
 @pytest.mark.parametrize("name", ["hybrid", "window", "llama"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"repeat_penalty": 3.0, "logit_bias": {97: 5}}, {"temperature": 1, "top_k": 1}, {"regex": "[0-9]{60}"}],
+    [
+        {},
+        {"repeat_penalty": 3.0, "frequency_penalty": 0.7, "logit_bias": {97: 5}},
+        {"temperature": 1, "top_k": 1},
+        {"regex": "[0-9]{60}"},
+    ],
     ids=["greedy", "penalties", "filter", "constraint"],
 )
 def test_a_model_that_drafts_for_itself_is_never_wrong(zoo, name, options):

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from dotspec import ModelError, RequestError
 from dotspec.decoders import IMtpSpeculativeDecoder, ISpeculativeDecoder, MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.decoders.verify import accept, commit, verify
+from dotspec.drafters.model import ModelDrafter
+from dotspec.drafters.mtp import HeadDrafter
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import State
 from tests.decoders.steering import (
@@ -26,6 +28,7 @@ from tests.decoders.steering import (
     state_bytes,
 )
 from tests.decoders.zoo import WITH_HEADS, some_tokens
+from tests.train.heads import write_random_head
 
 PAIRS = [(name, None) for name in WITH_HEADS]
 PAIRS += [("hybrid", "hybrid-3"), ("llama", "hybrid-moe"), ("hybrid-1", "window"), ("window", "llama")]
@@ -112,7 +115,7 @@ def test_feeding_the_head_changes_no_logit_and_no_state_of_the_trunk(zoo, name):
         fed, alone = decoder.start(prompt, **options), plain.start(prompt, **options)
         for _ in range(3):
             assert len(decoder.draft([fed], [3])[0]) == 3
-            assert fed.drafters[fed.drafter].waiting[-1].tobytes() == headless.hidden(fed.tokens[:-1])[-1].tobytes()
+            assert fed.drafter_state.hidden[0].tobytes() == headless.hidden(fed.tokens[:-1])[-1].tobytes()
             assert state_bytes(fed.state) == state_bytes(alone.state)
             decoder.draft_and_verify(fed, 0), plain.draft_and_verify(alone)
         assert fed.logprobs == alone.logprobs
@@ -148,24 +151,46 @@ def test_the_decoders_have_their_interfaces(zoo):
         (second, ISpeculativeDecoder, IMtpSpeculativeDecoder),
     ):
         assert isinstance(decoder, own) and not isinstance(decoder, other)
-        for name in ("start", "draft_and_verify", "propose", "catch_up"):  # isinstance sees only the names
-            assert inspect.signature(getattr(type(decoder), name)) == inspect.signature(getattr(own, name))
-        assert inspect.signature(own.catch_up) != inspect.signature(other.catch_up)
+        for name in ("start", "draft_and_verify", "step", "propose", "catch_up"):  # isinstance sees only the names
+            theirs, ours = (inspect.signature(getattr(kind, name)).parameters for kind in (own, type(decoder)))
+            assert list(theirs) == list(ours)
 
 
-@pytest.mark.parametrize(("drafter", "kind"), [("mtp", MtpSpeculativeDecoder), ("model", SpeculativeDecoder)])
-def test_the_engine_runs_its_rounds_through_the_interfaces(zoo, monkeypatch, drafter, kind):
-    engine, told, proposed = zoo.engine("hybrid", draft=zoo.path("llama")), [], []
-    catch_up, propose = kind.catch_up, kind.propose
-    monkeypatch.setattr(kind, "catch_up", lambda self, *given: told.append(given[1:]) or catch_up(self, *given))
-    monkeypatch.setattr(kind, "propose", lambda self, *given: proposed.append(given) or propose(self, *given))
-    reply = engine.generate([1, 2, 3], drafter=drafter, draft_tokens=2, max_tokens=8)
+@pytest.mark.parametrize(
+    ("name", "kind", "drafter"),
+    [("hybrid", MtpSpeculativeDecoder, HeadDrafter), ("qwen2", SpeculativeDecoder, ModelDrafter)],
+)
+def test_the_engine_runs_its_rounds_through_the_interfaces(zoo, monkeypatch, name, kind, drafter):
+    engine, told, stepped = zoo.engine(name, draft=zoo.path("llama")), [], []
+    catch_up, step = drafter.catch_up, kind.step
+    monkeypatch.setattr(drafter, "catch_up", lambda self, *given: told.append(given[1:]) or catch_up(self, *given))
+    monkeypatch.setattr(kind, "step", lambda self, *given: stepped.append(given) or step(self, *given))
+    reply = engine.generate([1, 2, 3], drafter=drafter.source, draft_tokens=2, max_tokens=8)
     text = [1, 2, 3, *reply.tokens[:-1]]
-    assert len(proposed) == reply.stats.passes and told[-1][0] == text
-    if drafter == "mtp":
-        assert np.array_equal(np.concatenate([hidden for _, hidden in told]), engine.hidden(text))
+    assert len(stepped) == reply.stats.passes and told[-1][0] == [text]
+    if drafter is HeadDrafter:
+        assert np.array_equal(np.concatenate([hidden for _, (hidden,) in told]), engine.hidden(text))
     else:
         assert {len(given) for given in told} == {1}
+
+
+def test_forward_mtp_serves_every_kind_of_head(zoo, tmp_path):
+    trained = zoo.load("llama", head=write_random_head(tmp_path / "head.gguf", zoo.engine("llama").model))
+    for engine in (trained, zoo.engine("hybrid-3"), zoo.engine("window")):
+        model, decoder = engine.model, MtpSpeculativeDecoder(engine.model)
+        sequence = decoder.start(some_tokens(12), draft_vocab="full")
+        hidden = engine.hidden(sequence.committed)
+        logits = model.forward_mtp(model.create_mtp_state(), sequence.tokens[1:], hidden, sequence.state)
+        ((guess,),) = (draft.proposed.chosen for draft in decoder.draft([sequence], [1]))
+        assert guess.token == logits[-1].argmax()
+        assert guess.confidence == pytest.approx(1 / np.exp(logits[-1] - logits[-1].max()).sum(), rel=1e-5)
+    with pytest.raises(RequestError, match="target"):
+        model.forward_mtp(model.create_mtp_state(), sequence.tokens[1:], hidden)
+
+
+def test_rounds_by_hand_keep_their_options_and_their_text(zoo):
+    engine, options = zoo.engine("hybrid"), {"regex": "0123456789", "stop": "67", "draft_tokens": 3}
+    assert finish(MtpSpeculativeDecoder(engine.model), [97], **options).text == "012345"
 
 
 def test_the_engine_can_run_the_catch_up_as_a_pass_of_its_own(zoo):
@@ -194,7 +219,7 @@ def test_steps_taken_by_hand_keep_true_stats(zoo):
     for name in ("passes", "drafted_per_round", "accepted_per_round", "accepted_by_source"):
         assert getattr(stats, name) == getattr(whole.stats, name)
     assert stats.decode_seconds == pytest.approx(stats.draft_seconds + stats.verify_seconds)
-    assert min(stats.draft_seconds, stats.verify_seconds) > 0 and len(sequence.rounds) == stats.passes
+    assert min(stats.draft_seconds, stats.verify_seconds) > 0 and len(sequence.completion().rounds) == stats.passes
 
     sequence = decoder.start([97], logit_bias={98: 100})
     round_by_hand(decoder, sequence, lambda draft: draft.__setitem__(slice(1, None), [98, 98, 98, 99]))

@@ -7,11 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dotspec.chat import ReplyForm
 from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
-from dotspec.decoders.interfaces import Turn
-from dotspec.decoders.prompts import first_tokens, read_prompts
-from dotspec.decoders.sequence import Sequence
+from dotspec.decoders.by_hand import ManualSequence
 from dotspec.drafters.base import Drafter
 from dotspec.options import Options
 from tests.decoders.steering import assert_counters_add_up, drafter_fingerprint, fingerprint, outcome
@@ -84,9 +81,9 @@ class Butting(Drafter):
 
 
 def started(decoder, prompt, other):
-    sequence = Sequence(decoder.model, prompt, Options(ignore_eos=True), ReplyForm(), [other, decoder.drafter])
-    read_prompts(decoder.model, [Turn(decoder, sequence, 0)], [len(prompt)])
-    first_tokens(decoder.model, [sequence])
+    sequence = ManualSequence(decoder, prompt, Options(ignore_eos=True), [other, decoder.drafter])
+    decoder.prefill({sequence: len(prompt)})
+    decoder.begin_replies([sequence])
     return sequence
 
 
@@ -102,8 +99,8 @@ def test_a_drafter_that_sat_out_drafts_what_it_would_have(zoo, name, drafter, si
         decoder.draft_and_verify(sequence, 5)
     assert sequence.tokens == text[: len(sequence.tokens)] and sequence.stats.accepted_by_source["lookup"] > 3
     innocent = decoder.start(sequence.tokens[:-1], ignore_eos=True)
-    sequence.drafters = {decoder.drafter: sequence.drafters[decoder.drafter]}
-    mine, theirs = (draft.plan.chosen for draft in decoder.draft([sequence, innocent], [5, 5]))
+    sequence.drafter_states = {decoder.drafter: sequence.drafter_state}
+    mine, theirs = (draft.proposed.chosen for draft in decoder.draft([sequence, innocent], [5, 5]))
     assert mine == theirs and len(mine) == 5  # tokens and confidences, to the bit
     for each in (sequence, innocent):
         decoder.draft_and_verify(each, 0)
@@ -121,8 +118,8 @@ def test_a_drafter_goes_on_from_anothers_guesses_as_from_its_own(zoo, name, draf
         cursors[0].offer(alone[cursors[0].depth], 1) if cursors[0].depth < 3 else None
     ]
     (mixed,) = decoder.draft([started(decoder, prompt, other)], [5])
-    assert [each.drafter is other for each in mixed.plan.chosen] == [True] * 3 + [False] * 2
-    assert mixed.plan.chosen[3:] == alone.plan.chosen[3:]
+    assert [each.drafter is other for each in mixed.proposed.chosen] == [True] * 3 + [False] * 2
+    assert mixed.proposed.chosen[3:] == alone.proposed.chosen[3:]
 
 
 def test_the_trace_tells_every_round(zoo):
@@ -138,5 +135,7 @@ def test_the_trace_tells_every_round(zoo):
         for guess, row in zip(round.guesses, np.exp(logits), strict=False):
             assert guess.target_probability == pytest.approx(row[guess.token] / row.sum(), rel=1e-3)
             assert guess.source == "mtp" and 0 < guess.draft_probability <= 1
+        reached = [all(earlier.accepted for earlier in round.guesses[:i]) for i in range(len(round.guesses))]
+        assert [guess.reached for guess in round.guesses] == reached
         text += round.tokens
     assert text[1:] == reply.tokens and reply.rounds[0].stopped == "reached the depth limit"

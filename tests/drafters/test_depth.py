@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from dotspec.decoders import MtpSpeculativeDecoder, ledger, verify
-from dotspec.decoders.interfaces import Turn
+from dotspec.decoders import MtpSpeculativeDecoder, decoder
 from dotspec.drafters import planner
-from dotspec.drafters.depth import Record
+from dotspec.drafters.estimates import Acceptance
 from tests.decoders.steering import Scripted, steer
 
 ROW = 0.08
@@ -18,7 +17,8 @@ class Simulation:
 
     def __init__(self, zoo, monkeypatch, sequences=1, step=0.08):
         self.model = zoo.engine("hybrid", {"layers": 2}, context=1 << 16).model
-        self.now, self.step, self.row, self.planner, self.turns = 0.0, step, ROW, planner.Planner(), []
+        self.now, self.step, self.row, self.sequences = 0.0, step, ROW, []
+        self.decoder = MtpSpeculativeDecoder(self.model)
         self.join(sequences, lambda: self.step)
         forward = type(self.model).forward
 
@@ -27,29 +27,31 @@ class Simulation:
             return forward(self.model, feeds)
 
         monkeypatch.setattr(self.model, "forward", timed_forward)
-        for module in (verify, ledger, planner):
+        for module in (decoder, planner):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
     def join(self, sequences, step):
         """Add sequences with a drafter of their own, whose step takes so long."""
-        decoder = MtpSpeculativeDecoder(self.model, planner=self.planner)
+        own = MtpSpeculativeDecoder(self.model)
 
         def script():
             self.now += step()
             return self.script
 
-        steer(decoder.drafter, script)
+        steer(own.drafter, script)
         for _ in range(sequences):
-            self.turns.append(Turn(decoder, decoder.start([97], logit_bias={97: 100}, max_tokens=1 << 16), "auto"))
+            self.sequences.append(own.start([97], logit_bias={97: 100}, max_tokens=1 << 16))
 
     def run(self, rounds, acceptance, depth="auto"):
         """The speed as a multiple of plain decoding's, and the mean depth."""
-        rng, started, count = random.Random(0), self.now, len(self.turns)
+        rng, started, count = random.Random(0), self.now, len(self.sequences)
         self.script = Scripted([97] * (1 << 16), lambda position: rng.random() < acceptance)
-        turns = [turn._replace(depth=depth) for turn in self.turns]
-        results = [result for _ in range(rounds) for result in verify.run_round(self.model, turns)]
+        depths = dict.fromkeys(self.sequences, depth)
+        results = [result for _ in range(rounds) for result in self.decoder.step(depths).values()]
         speed = sum(len(result.tokens) for result in results) / (self.now - started)
-        return speed / (count / (1 + ROW * (count - 1))), sum(result.drafted for result in results) / len(results)
+        return speed / (count / (1 + ROW * (count - 1))), sum(len(result.draft.chosen) for result in results) / len(
+            results
+        )
 
 
 @pytest.mark.parametrize("sequences", [1, 2, 4])
@@ -68,7 +70,7 @@ def test_a_neighbours_slow_drafter_is_billed_to_the_neighbour(zoo, monkeypatch):
     simulation = Simulation(zoo, monkeypatch, step=0.02)
     simulation.join(1, lambda: 10)
     simulation.run(150, acceptance=0.9)
-    quick, slow = (sum(turn.sequence.stats.drafted_per_round[-100:]) for turn in simulation.turns)
+    quick, slow = (sum(sequence.stats.drafted_per_round[-100:]) for sequence in simulation.sequences)
     assert quick > 300 and 0 < slow < 10
 
 
@@ -97,7 +99,7 @@ def test_a_fixed_depth_never_backs_off(zoo, monkeypatch):
 
 
 def test_a_good_run_of_short_matches_does_not_make_a_longer_one_certain():
-    record = Record()
+    record = Acceptance()
     for _ in range(30):
         record.learn([(0.4, False, True)])
     assert record.chance(0.4, opposed=False) > 0.8
@@ -105,7 +107,7 @@ def test_a_good_run_of_short_matches_does_not_make_a_longer_one_certain():
 
 
 def test_opposed_guesses_have_a_record_of_their_own():
-    record = Record()
+    record = Acceptance()
     assert record.chance(0.5, opposed=True) < record.chance(0.5, opposed=False)
     for _ in range(30):
         record.learn([(0.5, False, True), (0.5, True, False)])
@@ -115,8 +117,8 @@ def test_opposed_guesses_have_a_record_of_their_own():
 def test_a_new_reply_is_not_held_to_the_rate_of_the_last(zoo, monkeypatch):
     simulation = Simulation(zoo, monkeypatch, step=0.02)
     simulation.run(40, acceptance=1)
-    passes = simulation.planner._pass_cost(1)
-    before, simulation.turns = passes.rate, []
+    passes = simulation.decoder.planner._pass_cost(1)
+    before, simulation.sequences = passes.rate, []
     simulation.join(1, lambda: 0.02)
     simulation.run(1, acceptance=0)
     assert before > 8 and passes.rate < before / 2

@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,3 +126,14 @@ def test_engines_that_share_a_small_folder_never_mislead_each_other(zoo, tmp_pat
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, [{"cache_dir": tmp_path, "disk_bytes": 1 << 20}] * 3)) == [work({})] * 3
+
+
+def test_it_leaves_half_of_a_small_disk_free_and_keeps_the_newest_prompt(ask, tmp_path, monkeypatch):
+    def used():
+        return sum(path.stat().st_size for path in files(tmp_path))
+
+    ask()
+    disk = 5 * used()
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=disk - used()))
+    for seed in range(1, 5):
+        assert [ask(some_tokens(150, seed)), ask(some_tokens(150, seed))] == [0, 150] and used() <= disk / 2

@@ -267,7 +267,7 @@ def test_progress_counts_the_bytes_of_both_files(zoo):
         (lambda e: e.stream([999]), "999"),
         (lambda e: e.stream([]), "empty"),
         (lambda e: e.astream("a", top_p=2), "top_p"),
-        (lambda e: e.chat("hello"), "(?i)messages"),
+        (lambda e: e.chat(5), "(?i)messages"),
         (lambda e: e.logits([VOCAB_SIZE]), "out of range"),
         (lambda e: e.logits("abc"), "token ids"),
         (lambda e: e.hidden([1] * 513), "513 tokens.*context"),
@@ -310,13 +310,12 @@ def test_demanding_a_head_that_is_not_there(zoo):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_weights_that_are_not_numbers(zoo, temperature):
-    damaged, options = (
-        {"tensors": {"output_norm.weight": np.full(64, np.nan, np.float32)}},
-        {"max_tokens": 9, "seed": 0},
-    )
-    with pytest.raises(ModelError, match="damaged"):
-        zoo.engine("llama", damaged).generate("abc", temperature=temperature)
+def test_logits_that_are_not_numbers(zoo, temperature):
+    damaged = {"tensors": {"output_norm.weight": np.full(64, 3e38, np.float32)}}  # finite, but it overflows
+    options, broken = {"max_tokens": 9, "seed": 0}, zoo.engine("llama", damaged)
+    for call in (lambda: broken.generate("abc", temperature=temperature), lambda: broken.score("abc", ["d"])):
+        with pytest.raises(ModelError, match="damaged"):
+            call()
     engine = zoo.engine("llama", draft=zoo.path("llama", **damaged))  # in a drafter they cost only the drafts
     drafted, plain = (engine.generate("abc", temperature=temperature, draft_tokens=k, **options) for k in (3, 0))
     assert outcome(drafted) == outcome(plain)

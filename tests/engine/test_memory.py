@@ -116,3 +116,18 @@ def test_a_very_large_pass_does_not_keep_its_memory(monkeypatch):
     for rows in (16, 17):
         recorded(np.zeros((rows, 1), np.float32))
     assert [block() is not None for size in (1 << 16, 1 << 17) for block in backend.spare[size]] == [True, False]
+
+
+def test_callers_who_score_at_once_keep_to_the_budget(zoo, states, monkeypatch):
+    prompts, choices, seen = [some_tokens(120, seed) for seed in range(12)], [[1, 2, 3]], []
+    expected = [zoo.engine("llama").score(prompt, choices) for prompt in prompts]
+    budget = 2 * zoo.engine("llama").model.layout.bytes_for(192)
+    with zoo.load("llama", sequence_bytes=budget, cache_bytes=0) as engine, ThreadPoolExecutor(12) as pool:
+        forward = engine.model.forward
+        monkeypatch.setattr(engine.model, "forward", lambda feeds: seen.append(len(holding(states))) or forward(feeds))
+        assert list(pool.map(engine.score, prompts, [choices] * 12)) == expected
+    assert max(seen) <= 4  # two prompts, and a copy of each for its choice
+
+
+def holding(states):
+    return [state for state in list(states) if state.length]

@@ -1,9 +1,8 @@
 import pytest
 
-from dotspec.chat import ReplyForm
 from dotspec.decoders import MtpSpeculativeDecoder
-from dotspec.decoders.sequence import Sequence
-from dotspec.engine.prefix_cache import MOST_SNAPSHOTS, PrefixCache
+from dotspec.decoders.by_hand import ManualSequence
+from dotspec.engine.prefix_cache import BLOCK, MOST_SNAPSHOTS, PrefixCache
 from dotspec.options import Options
 from tests.decoders.steering import drafter_fingerprint, fingerprint, outcome, plain_decoder
 from tests.decoders.zoo import some_tokens
@@ -106,7 +105,7 @@ def test_nothing_past_a_stop_string_stays_cached(zoo):
 
 
 def restored(cache, decoder, prompt):
-    sequence = Sequence(decoder.model, prompt, Options(), ReplyForm(), [decoder.drafter])
+    sequence = ManualSequence(decoder, prompt, Options(), [decoder.drafter])
     cache.restore(sequence)
     return sequence
 
@@ -117,7 +116,6 @@ def test_a_snapshot_holds_the_heads_state_and_outlives_what_its_users_do(zoo, na
     first = decoder.start(some_tokens(60))
     for _ in range(3):
         decoder.draft_and_verify(first, 3)
-    decoder.draft([first], [0])  # the head catches up
     cache.save(first)
     text = list(first.tokens)
     decoder.draft_and_verify(first, 3)
@@ -157,3 +155,48 @@ def test_snapshots_share_full_pages_and_their_number_is_bounded(zoo):
         decoder.draft_and_verify(sequence)
         cache.save(sequence)
     assert len(cache.snapshots) == MOST_SNAPSHOTS and cache.size < MOST_SNAPSHOTS / 10 * one
+
+
+def test_a_busy_chat_does_not_push_out_an_idle_one(zoo):
+    with zoo.load("hybrid", KNOBS | {"layers": 2}) as engine:
+        idle, busy = some_tokens(700), some_tokens(600, 1)
+        engine.generate(idle, max_tokens=1)
+        for turn in range(MOST_SNAPSHOTS + 20):
+            busy += some_tokens(4, turn)
+            assert unread(engine.generate(busy, max_tokens=1)) == (4 if turn else 604)
+        assert unread(engine.generate([*idle, 1], max_tokens=1)) == 1
+
+
+def test_the_default_budget_is_half_of_the_free_memory_and_yields_to_sequences(zoo, monkeypatch):
+    monkeypatch.setattr("dotspec.engine.loading.free_memory", lambda: 8 << 30)
+    with zoo.load("llama") as engine:
+        cache = engine._scheduler.cache
+        assert (cache.budget, cache.borrowed, engine._scheduler.budget) == (4 << 30, 2 << 30, 6 << 30)
+    decoder = plain_decoder(zoo.engine("llama").model)
+    cache = PrefixCache(1 << 30, borrowed=1 << 30)
+    for token in (1, 2):
+        cache.save(decoder.start([token]))
+    cache.make_room(cache.size // 2)
+    assert [snapshot.label.tokens.tolist() for snapshot in cache.snapshots] == [[2]]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_only_requests_with_one_salt_share_prefixes(zoo, tmp_path, on_disk):
+    with zoo.load("llama", **({"cache_dir": tmp_path, "cache_bytes": 0} if on_disk else {})) as engine:
+        salts = ["Ann", "Bo", None, "", "None", "\ud800", "Ann", None]
+        cached = [engine.generate(some_tokens(40), cache_salt=salt, max_tokens=1).stats.cached_tokens for salt in salts]
+    assert cached == [0, 0, 0, 0, 0, 0, 40, 40]
+    assert not any(b"Ann" in path.read_bytes() for path in tmp_path.rglob("*-*") if path.is_file())
+
+
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_reuse_by_blocks_tells_nothing_about_the_next_token_of_another_text(zoo, name):
+    secret, options = some_tokens(BLOCK + 60), {"cache_reuse": "block", "max_tokens": 1}
+    with zoo.load(name) as engine:
+        engine.generate(secret, **options)
+        engine.generate([*secret[: BLOCK + 1], 1], **options)  # it leaves a snapshot where the two texts part
+        for guess in (secret[BLOCK + 40], 1):
+            for ending in ([], [2], [3]):  # by the third, any snapshot that the first two left would show
+                probe = [*secret[: BLOCK + 40], guess, *ending, 4]
+                assert engine.generate(probe, **options).stats.cached_tokens == BLOCK
+        assert engine.generate([*secret, 1], **options).stats.cached_tokens == len(secret)

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dotspec import RequestError
-from dotspec.chat import ReplyForm
-from dotspec.decoders.choice import Decoders
-from dotspec.engine.jobs import READ_AHEAD, Request
+from dotspec.decoders import MtpSpeculativeDecoder, SpeculativeDecoder
+from dotspec.decoders.choice import Chooser
+from dotspec.engine.jobs import READ_AHEAD
 from dotspec.engine.prefix_cache import PrefixCache
+from dotspec.engine.requests import JobMaker
 from dotspec.engine.scheduler import MOST_ACTIVE, SHARED_CHUNK, Scheduler
 from dotspec.models import CHUNK
-from dotspec.options import Options
 from tests.decoders.steering import Scripted, finish, outcome
 from tests.decoders.zoo import some_tokens
 from tests.kernels.waiting import eventually, wait_until_idle
@@ -23,10 +23,12 @@ FEW = {"favourites": 3}
 AMPLE = 1 << 40
 
 
-def job_for(decoders, prompt, marks=(), streaming=False, **options):
-    return Request(
-        decoders.begin(prompt, Options.parse(options, decoders.model.vocab_size), ReplyForm()), marks, streaming
-    )
+def maker_for(model, draft_model=None):
+    return JobMaker(Chooser(model, draft_model, ""), None)
+
+
+def job_for(maker, prompt, streaming=False, **options):
+    return maker.reply(prompt, options, for_chat=False, streaming=streaming)
 
 
 # Prompts are starts of one text with one of a few endings, so that many share a prefix or contain another.
@@ -67,17 +69,19 @@ requests = st.fixed_dictionaries(
 def test_any_mix_of_requests_gives_each_its_solo_reply(zoo, name, drafter, requests, budget, evictions):
     engine = zoo.engine(name, FEW)
     model, cache = engine.model, PrefixCache(budget)
-    decoders = Decoders(model, zoo.engine(drafter, FEW).model)
+    maker = maker_for(model, draft_model := zoo.engine(drafter, FEW).model)
+    by_hand = {"mtp": MtpSpeculativeDecoder(model), "model": SpeculativeDecoder(model, draft_model)}
     scheduler, waiting = Scheduler(model, cache, AMPLE), {}
     for r in requests:
         drafting = {"drafter": r["mode"], "draft_tokens": r["depth"]}
-        waiting[job_for(decoders, r["prompt"], (), r["streaming"], **drafting, **r["options"])] = r
+        waiting[job_for(maker, r["prompt"], r["streaming"], **drafting, **r["options"])] = r
     for now in range(100):
         active = [job for job, r in waiting.items() if 0 <= now - r["arrives"] < r["cancelled_after"] and not job.done]
         if active:
             scheduler.step(active)
         if now in evictions:
-            del cache.snapshots[::2]
+            for snapshot in cache.snapshots[::2]:
+                cache.drop(snapshot)
             for job in active[::2]:
                 if not job.done:
                     job.evict()
@@ -92,7 +96,7 @@ def test_any_mix_of_requests_gives_each_its_solo_reply(zoo, name, drafter, reque
         if r["streaming"]:
             assert [token for chunk in job.chunks for token in chunk.tokens] == solo.tokens
         if r["depth"] != "auto" and r["mode"] in ("mtp", "model") and reply.stats.passes:  # the same drafts, too
-            alone = finish(decoders.by_name[r["mode"]], r["prompt"], draft_tokens=r["depth"], **r["options"])
+            alone = finish(by_hand[r["mode"]], r["prompt"], draft_tokens=r["depth"], **r["options"])
             assert reply.stats.accepted_per_round == alone.stats.accepted_per_round
 
 
@@ -121,33 +125,33 @@ def test_newcomers_wait_for_a_place(zoo, passes):
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_question(zoo, passes):
     model = zoo.engine("hybrid").model
-    scheduler, decoders = Scheduler(model, PrefixCache(0), AMPLE), Decoders(model, None)
-    replying, long, short = (job_for(decoders, some_tokens(length), draft_tokens=0) for length in (1, 400, 5))
+    scheduler, maker = Scheduler(model, PrefixCache(0), AMPLE), maker_for(model)
+    replying, long, short = (job_for(maker, some_tokens(length), draft_tokens=0) for length in (1, 400, 5))
     scheduler.step([replying])
     for _ in range(3):
         scheduler.step([replying, long, short])
-    assert long.unread and [len(job.sequence.completion().tokens) for job in (replying, short)] == [4, 3]
+    assert long.prefill_left and [len(job.sequence.completion().tokens) for job in (replying, short)] == [4, 3]
     assert max(map(sum, passes)) == SHARED_CHUNK
 
 
 def test_the_oldest_prompt_is_read_while_shorter_ones_keep_coming(zoo):
     model = zoo.engine("hybrid").model
-    scheduler, decoders = Scheduler(model, PrefixCache(0), AMPLE), Decoders(model, None)
-    long, short = job_for(decoders, some_tokens(500), max_tokens=1), []
+    scheduler, maker = Scheduler(model, PrefixCache(0), AMPLE), maker_for(model)
+    long, short = job_for(maker, some_tokens(500), max_tokens=1), []
     for _ in range(4):
-        short += [job_for(decoders, some_tokens(100), max_tokens=1) for _ in range(3)]
+        short += [job_for(maker, some_tokens(100), max_tokens=1) for _ in range(3)]
         scheduler.step([job for job in (long, *short) if not job.done])
     assert long.done and sum(job.done for job in short) >= 4
 
 
 def test_deep_drafts_take_turns_in_passes_of_bounded_size(zoo, passes):
     model = zoo.engine("hybrid").model
-    scheduler, decoders = Scheduler(model, PrefixCache(0), AMPLE), Decoders(model, None)
+    scheduler, maker = Scheduler(model, PrefixCache(0), AMPLE), maker_for(model)
     wrong = SimpleNamespace(propose=lambda tokens, k: [0] * k)
-    jobs = [job_for(decoders, [1], drafter=wrong, draft_tokens=k, ignore_eos=True) for k in (255, 255, 255, 1)]
+    jobs = [job_for(maker, [1], drafter=wrong, draft_tokens=k, ignore_eos=True) for k in (255, 255, 255, 1)]
     for _ in range(4):
         scheduler.step(jobs)
-    assert [job.sequence.stats.passes for job in jobs] == [1, 1, 1, 3] and max(map(sum, passes)) == CHUNK
+    assert [job.sequence.log.stats.passes for job in jobs] == [1, 1, 1, 3] and max(map(sum, passes)) == CHUNK
 
 
 def test_a_huge_batch_lets_another_caller_in(zoo):
@@ -163,11 +167,11 @@ def test_a_huge_batch_lets_another_caller_in(zoo):
 
 def test_one_sequences_error_spares_the_others(zoo):
     engine = zoo.engine("hybrid")
-    model, decoders = engine.model, Decoders(engine.model, None)
+    model, maker = engine.model, maker_for(engine.model)
     jobs = [
-        job_for(decoders, [1], drafter=SimpleNamespace(propose=lambda tokens, k: 1 / 0)),
-        job_for(decoders, [1], logit_bias=dict.fromkeys(range(model.vocab_size), float("-inf"))),
-        job_for(decoders, [1], max_tokens=9),
+        job_for(maker, [1], drafter=SimpleNamespace(propose=lambda tokens, k: 1 / 0)),
+        job_for(maker, [1], logit_bias=dict.fromkeys(range(model.vocab_size), float("-inf"))),
+        job_for(maker, [1], max_tokens=9),
     ]
     scheduler = Scheduler(model, PrefixCache(1 << 30), AMPLE)
     while active := [job for job in jobs if not job.done]:
