@@ -3,6 +3,9 @@
 The model holds only weights, and the caller owns a `State` per sequence. A forward may leave its last rows
 *tentative*; those are the drafts. `commit(n)` keeps the first n of them and drops the rest. It only moves a counter:
 attention overwrites the dropped positions later, and a recurrent layer never let them into its matrices.
+
+A state does not know its mixers. Each claims room in the `Layout`, of up to three kinds: pages, which grow with the
+text; a fixed number of floats; and columns of a ring, which has a row for each of the last few positions.
 """
 
 from __future__ import annotations
@@ -16,8 +19,7 @@ import numpy as np
 
 from dotspec.errors import RequestError
 from dotspec.kernels.attention import PAGE, Slot
-from dotspec.kernels.delta_net import state_shapes
-from dotspec.kernels.spans import Span
+from dotspec.kernels.spans import Claim, Span
 from dotspec.kernels.tape import aligned_zeros
 
 
@@ -26,18 +28,21 @@ class Layout:
     """The room that a model's layers need in a State. Each layer claims its part as it is built."""
 
     slots: list[Slot] = field(default_factory=list)
-    recurrent_layers: int = 0
-    recurrent_shape: tuple[int, int, int] = (0, 0, 0)  # value heads, their width, convolution channels
-    taps: int = 1
+    fixed_size: int = 0  # floats
+    ring_width: int = 0  # floats
+    history: int = 0  # the most positions that a mixer reads from the ring for one row, that row's own included
 
     def claim_attention(self, heads: int, key_width: int, value_width: int, window: int = 0) -> Slot:
         self.slots.append(Slot(self.page_size(window > 0), heads, key_width, value_width, window))
         return self.slots[-1]
 
-    def claim_recurrent(self, heads: int, width: int, channels: int, taps: int) -> int:
-        self.recurrent_shape, self.taps = (heads, width, channels), taps
-        self.recurrent_layers += 1
-        return self.recurrent_layers - 1
+    def claim(self, fixed_size: int = 0, ring_width: int = 0, history: int = 1) -> Claim:
+        """Room for so many floats, which start as zeros. Each claim starts on a cache line."""
+        claim = Claim(self.fixed_size, self.ring_width)
+        self.fixed_size += 16 * math.ceil(fixed_size / 16)
+        self.ring_width += 16 * math.ceil(ring_width / 16)
+        self.history = max(self.history, history)
+        return claim
 
     def page_size(self, windowed: bool) -> int:
         return sum(slot.size for slot in self.slots if bool(slot.window) == windowed)
@@ -50,8 +55,8 @@ class Layout:
         """The size of a State that holds so many positions, and has had so many tentative rows."""
         pages = math.ceil(length / PAGE)
         halves = pages * self.page_size(False) + min(pages, self.window // PAGE + 2) * self.page_size(True)
-        shapes = state_shapes(self.recurrent_layers, *self.recurrent_shape, self.taps + tentative + State.SPARE_ROWS)
-        return 2 * halves + 4 * sum(map(math.prod, shapes))
+        floats = self.fixed_size + (self.history + tentative + State.SPARE_ROWS) * self.ring_width
+        return 2 * halves + 4 * floats
 
 
 class Pages(dict[int, np.ndarray]):
@@ -67,7 +72,8 @@ class Pages(dict[int, np.ndarray]):
     def put(self, number: int, page: np.ndarray) -> None:
         if number >= len(self.addresses):
             self.addresses = np.resize(self.addresses, 2 * number + 16)
-        self[number], self.addresses[number] = page, page.ctypes.data
+        self[number] = page
+        self.addresses[number] = page.ctypes.data
 
     def cover(self, start: int, stop: int) -> None:
         for number in range(start // PAGE, math.ceil(stop / PAGE) if self.size else 0):
@@ -93,7 +99,7 @@ def _copy(array: np.ndarray) -> np.ndarray:
 
 
 class State:
-    SPARE_ROWS = 4  # tentative rows that fit before the recurrent rings have to grow
+    SPARE_ROWS = 4  # tentative rows that fit before the ring has to grow
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -103,18 +109,22 @@ class State:
         layout = self.layout
         self.length = 0  # committed positions
         self.tentative = 0  # rows after them
-        self.folded = 0  # committed positions that the recurrent matrices include; the log has the others
-        self.full, self.window = Pages(layout.page_size(False)), Pages(layout.page_size(True))
-        self.matrices, self.log, self.inputs = map(aligned_zeros, self._shapes(layout.taps + self.SPARE_ROWS))
+        self.folded = 0  # committed positions that `fixed` includes; the ring has the others
+        self.full = Pages(layout.page_size(False))
+        self.window = Pages(layout.page_size(True))
+        self.fixed = aligned_zeros((layout.fixed_size,))
+        self.ring = aligned_zeros((layout.history + self.SPARE_ROWS, layout.ring_width))
 
     def advance(self, row: int, rows: int, drafts: int) -> Span:
         """Make room for a forward whose last `drafts` rows are tentative, and return its span."""
-        position, folded = self.length + self.tentative, self.folded
+        position = self.length + self.tentative
+        folded = self.folded
         self.window.forget_before(self.length - self.layout.window)
         self.full.cover(position, position + rows)
         self.window.cover(position, position + rows)
-        if self.tentative + drafts + self.layout.taps > self.log.shape[1]:
-            self._grow_rings(self.tentative + drafts + self.layout.taps + self.SPARE_ROWS)
+        ring_rows = self.layout.history + self.tentative + drafts
+        if ring_rows > len(self.ring):
+            self._grow_ring(ring_rows + self.SPARE_ROWS)
         self.folded = self.length = self.length + rows - drafts
         self.tentative += drafts
         return self._span(row, rows, position, folded)
@@ -133,49 +143,49 @@ class State:
     @property
     def can_rewind(self) -> bool:
         """Whether `copy` can go back to any earlier length."""
-        return not self.layout.recurrent_layers and (not self.layout.window or 0 in self.window)
+        only_pages = not (self.layout.fixed_size or self.layout.ring_width)
+        return only_pages and (not self.layout.window or 0 in self.window)
 
     def copy(self, length: int) -> State:
         """An independent state with the first `length` committed positions."""
         if not (0 if self.can_rewind else self.length) <= length <= self.length:
             raise RequestError(f"This state has {self.length} positions, and cannot be copied at {length}.")
         twin = copy.copy(self)
-        twin.length, twin.tentative, twin.folded = length, 0, min(self.folded, length)
-        twin.full, twin.window = self.full.up_to(length), self.window.up_to(length)
-        twin.matrices, twin.log, twin.inputs = map(_copy, (self.matrices, self.log, self.inputs))
+        twin.length = length
+        twin.tentative = 0
+        twin.folded = min(self.folded, length)
+        twin.full = self.full.up_to(length)
+        twin.window = self.window.up_to(length)
+        twin.fixed = _copy(self.fixed)
+        twin.ring = _copy(self.ring)
         return twin
 
     def arrays(self) -> list[np.ndarray]:
-        return [*self.full.values(), *self.window.values(), self.matrices, self.log, self.inputs]
+        return [*self.full.values(), *self.window.values(), self.fixed, self.ring]
 
     def parts(self) -> list[Any]:
         """All that a state with no tentative rows holds, as lists, numbers and arrays."""
-        pages = list(self.full.items()), list(self.window.items())
-        return [self.length, self.folded, self.matrices, self.log, self.inputs, *pages]
+        return [self.length, self.folded, self.fixed, self.ring, list(self.full.items()), list(self.window.items())]
 
     def with_parts(self, parts: list[Any]) -> State:
         """A state of the same layout. It shares the arrays, so only a `copy` of it may be fed."""
         state = State(self.layout)
-        state.length, state.folded, state.matrices, state.log, state.inputs, full, window = parts
+        state.length, state.folded, state.fixed, state.ring, full, window = parts
         for pages, numbered in ((state.full, full), (state.window, window)):
             for number, page in numbered:
                 pages.put(number, page)
         return state
 
     def _span(self, row: int, rows: int, position: int, folded: int) -> Span:
-        counts = row, rows, position, self.length, self.length + self.tentative, folded, self.log.shape[1]
-        return Span(*counts, self.full, self.window, self.matrices, self.log, self.inputs)
+        counts = row, rows, position, self.length, self.length + self.tentative, folded
+        ring_rows, ring_width = self.ring.shape
+        return Span(*counts, ring_rows, ring_width, self.full, self.window, self.fixed, self.ring)
 
-    def _shapes(self, ring: int) -> list[tuple[int, ...]]:
-        return state_shapes(self.layout.recurrent_layers, *self.layout.recurrent_shape, ring)
-
-    def _grow_rings(self, ring: int) -> None:
-        old = self.log.shape[1]
-        positions = self.length + self.tentative - 1 - np.arange(old)
-        log, inputs = map(aligned_zeros, self._shapes(ring)[1:])
-        log[:, positions % ring] = self.log[:, positions % old]
-        inputs[:, positions % ring] = self.inputs[:, positions % old]
-        self.log, self.inputs = log, inputs
+    def _grow_ring(self, rows: int) -> None:
+        positions = self.length + self.tentative - 1 - np.arange(len(self.ring))
+        ring = aligned_zeros((rows, self.layout.ring_width))
+        ring[positions % rows] = self.ring[positions % len(self.ring)]
+        self.ring = ring
 
 
 def advance_all(states: list[State], rows: list[int], drafts: list[int]) -> list[Span]:
@@ -184,7 +194,8 @@ def advance_all(states: list[State], rows: list[int], drafts: list[int]) -> list
         raise RequestError("A state can be fed only once in a forward.")
     if any(state.tentative and tentative < count for state, count, tentative in zip(states, rows, drafts, strict=True)):
         raise RequestError("A certain row cannot follow a tentative one. Commit the state first.")
-    spans, row = [], 0
+    spans = []
+    row = 0
     for state, count, tentative in zip(states, rows, drafts, strict=True):
         spans.append(state.advance(row, count, tentative))
         row += count

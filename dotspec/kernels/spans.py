@@ -12,24 +12,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dotspec.kernels.kernel import reader
-from dotspec.kernels.simd import Words, jit
+from dotspec.kernels.simd import Floats, Words, as_floats, jit
+
+
+class Claim(NamedTuple):
+    """Where one mixer's floats start, in a state's `fixed` and in each row of its `ring`."""
+
+    fixed: int
+    ring: int
 
 
 class Span(NamedTuple):
-    """Twins see the last five fields as arrays. In compiled code they are addresses."""
+    """Twins see the last four fields as arrays. In compiled code they are addresses."""
 
     row: int  # the sequence's first row in the batch
     rows: int
     position: int  # of that row
     certain: int  # rows before this position will never be dropped
     length: int  # positions that attention may see, this pass's included
-    folded: int  # the recurrent matrices hold the rows before this position; the log has the rest
-    ring: int  # `log` and `inputs` keep position p in slot p % ring
+    folded: int  # `fixed` includes the rows before this position; `ring` has the rest
+    ring_rows: int  # position p is kept in row p % ring_rows
+    ring_width: int
     full_pages: Any  # keys and values of the layers that see everything
     window_pages: Any  # and of those that see a window
-    matrices: Any
-    log: Any
-    inputs: Any
+    fixed: Any
+    ring: Any
 
 
 FIELDS = len(Span._fields)
@@ -39,6 +46,11 @@ _read_span = reader(["int"] * FIELDS, Span)
 @jit
 def span_at(table: Words, index: int) -> Span:
     return _read_span(table + index * FIELDS)
+
+
+@jit
+def ring_row(span: Span, position: int) -> Floats:
+    return as_floats(span.ring) + position % span.ring_rows * span.ring_width
 
 
 class Spans(list[Span]):
@@ -52,4 +64,4 @@ class Spans(list[Span]):
 
     def fill(self, spans: Sequence[Span]) -> None:
         self[:] = spans
-        self.table[:] = [[*span[:-5], *(np.asarray(array).ctypes.data for array in span[-5:])] for span in spans]
+        self.table[:] = [[*span[:-4], *(np.asarray(array).ctypes.data for array in span[-4:])] for span in spans]

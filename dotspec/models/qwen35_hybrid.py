@@ -6,7 +6,6 @@ and so does the MTP block.
 
 import numpy as np
 
-from dotspec.kernels.delta_net import WIDEST_STATE, convolve, delta_rule, gates
 from dotspec.kernels.elementwise import Op, combine, sigmoid_twin
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
@@ -24,52 +23,49 @@ from dotspec.nn.layers import (
     read_linears,
     split_heads,
 )
+from dotspec.nn.recurrent import Convolution, Recurrence
 from dotspec.nn.weights import Weights
 
 
 class DeltaNet:
+    grouped = False  # the converter reorders the value heads, so that head h reads key head h % key_heads
+
     def __init__(self, weights: Weights, layout: Layout) -> None:
-        file = weights.file
-        self.key_heads, self.heads = file.integer("ssm.group_count"), file.integer("ssm.time_step_rank")
-        width, taps = file.integer("ssm.state_size", maximum=WIDEST_STATE), file.integer("ssm.conv_kernel", maximum=64)
-        inner, channels = self.heads * width, (2 * self.key_heads + self.heads) * width
-        weights.require(width % 4 == 0, f"ssm.state_size is {width}, which is no multiple of 4")
-        weights.require(self.heads % self.key_heads == 0, "ssm.time_step_rank is no multiple of ssm.group_count")
-        weights.require(file.integer("ssm.inner_size", inner) == inner, f"ssm.inner_size should be {inner}")
-        reordered = file.flag("ssm.v_head_reordered", True) or self.heads == self.key_heads
+        self.recurrence = recurrence = Recurrence(weights, layout, corrects=True, grouped=self.grouped)
+        width = recurrence.key_width
+        weights.require(
+            recurrence.inner == recurrence.heads * width, f"ssm.inner_size should be {recurrence.heads * width}"
+        )
+        reordered = weights.file.flag("ssm.v_head_reordered", True) or recurrence.heads == recurrence.key_heads
         weights.require(reordered, "ssm.v_head_reordered is false, and that order of value heads is not supported")
-        self.width, self.projections = width, self.read_projections(weights, channels, inner)
-        self.taps = weights.floats("ssm_conv1d", channels, taps).T.copy()
-        self.rate = weights.floats("ssm_a", self.heads)
-        self.bias = weights.floats("ssm_dt.bias", self.heads)
-        # Keys get length 1, and queries 1 / sqrt(width). Both are RMS norms in disguise.
+        self.projections = self.read_projections(weights)
+        self.convolution = Convolution(weights, layout, "ssm_conv1d", "ssm.conv_kernel", recurrence.channels, silu=True)
+        # Keys get length 1, and queries 1 / sqrt(width). Both are RMS norms with a constant weight.
         self.q_norm = Norm.scaling(1 / width, width, 1e-6 / width)
         self.k_norm = Norm.scaling(width**-0.5, width, 1e-6 / width)
         self.norm = Norm.read(weights, "ssm_norm", width)
-        self.output = Linear(weights, "ssm_out", weights.dim, inner)
-        self.layer = layout.claim_recurrent(self.heads, width, channels, taps)
+        self.output = Linear(weights, "ssm_out", weights.dim, recurrence.inner)
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
+        key_heads = self.recurrence.key_heads
         qkv, gate, beta, decay = self.inputs(tape, x)
-        qkv = split_heads(convolve(tape, qkv, self.taps, self.layer), 2 * self.key_heads + self.heads)
-        q, k, v = np.split(qkv, [self.key_heads, 2 * self.key_heads], axis=1)
-        gates(tape, decay, beta, self.rate, self.bias)
-        q, k = self.normed(tape, q, k)
-        read = delta_rule(tape, q, k, v, decay, beta, self.layer)
-        gated = combine(tape, Op.SILU, gate, self.norm(tape, read).reshape(gate.shape))
+        qkv = split_heads(self.convolution(tape, qkv), 2 * key_heads + self.recurrence.heads)
+        q, k, v = np.split(qkv, [key_heads, 2 * key_heads], axis=1)
+        mixed = self.recurrence(tape, self.q_norm(tape, q), self.k_norm(tape, k), v, decay, beta)
+        gated = combine(tape, Op.SILU, gate, self.norm(tape, mixed).reshape(gate.shape))
         return self.output(tape, gated, add_to)
 
     # The steps in which Qwen3-Next differs.
 
-    def read_projections(self, weights: Weights, channels: int, inner: int) -> list[Linear]:
-        wide = read_linears(weights, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": inner})
-        return wide + read_linears(weights, "ssm_beta_alpha", {"ssm_beta": self.heads, "ssm_alpha": self.heads})
+    def read_projections(self, weights: Weights) -> list[Linear]:
+        recurrence = self.recurrence
+        wide = read_linears(weights, "attn_qkv_gate", {"attn_qkv": recurrence.channels, "attn_gate": recurrence.inner})
+        return wide + read_linears(
+            weights, "ssm_beta_alpha", {"ssm_beta": recurrence.heads, "ssm_alpha": recurrence.heads}
+        )
 
     def inputs(self, tape: Tape, x: np.ndarray) -> list[np.ndarray]:
         return project(tape, x, *self.projections)
-
-    def normed(self, tape: Tape, q: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.q_norm(tape, q), self.k_norm(tape, k)
 
 
 class ExpertsWithShared:

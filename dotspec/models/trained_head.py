@@ -113,7 +113,7 @@ class TrainedHead:
         key, value = (head_width(weights, f"attention.{part}_length") for part in ("key", "value"))
         self.layout = Layout()
         self.slot = self.layout.claim_attention(1, key, value)
-        self.layout.claim_recurrent(0, 0, 2 * dim, 1)  # no matrices, only room for the last input
+        self.layout.claim(fixed_size=2 * dim)  # the last pair
         self.rms, self.head_rms = Norm.scaling(1, dim, weights.eps), Norm.scaling(1, key, weights.eps)
         self.q = Linear(weights, "attn_q", self.heads * key, 2 * dim)
         self.q_scale = weights.floats("attn_q_norm", self.heads * key)  # each head has its own
@@ -136,8 +136,10 @@ class TrainedHead:
     def remember(self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
         caches, rows = [state.caches[0] for state in states], []
         for cache, own_hidden, own_tokens in zip(caches, hidden, tokens, strict=True):
-            pairs = np.vstack([cache.inputs[0, :1], np.hstack([self.embedding.rows(own_tokens), own_hidden])])
-            cache.inputs[0, 0] = pairs[-1]
+            new_pairs = np.hstack([self.embedding.rows(own_tokens), own_hidden])
+            last_pair = cache.fixed[: new_pairs.shape[1]]
+            pairs = np.vstack([last_pair, new_pairs])
+            last_pair[:] = pairs[-1]
             rows.append(np.hstack([pairs[:-1], pairs[1:]]))
         self._remember(np.vstack(rows), spans=advance_all(caches, list(map(len, tokens)), [0] * len(caches)))
 

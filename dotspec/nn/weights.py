@@ -75,6 +75,11 @@ class Weights:
     def floats(self, name: str, *shape: int) -> np.ndarray:
         return self.tensor(name, *shape).floats()
 
+    def per_head(self, name: str, heads: int) -> np.ndarray:
+        """A number for each head, which Mamba's files store as a column."""
+        is_column = self.tensor(name).shape == (heads, 1)
+        return self.floats(name, heads, 1).ravel() if is_column else self.floats(name, heads)
+
     def optional(self, name: str, *shape: int) -> np.ndarray | None:
         return self.floats(name, *shape) if self.has(name) else None
 

@@ -101,12 +101,14 @@ def cached_rows(state):
 def fingerprint(model, state):
     """All that a state holds. This advances it, since accepted rows reach the matrices with the next forward."""
     hidden = model.forward([Feed(state, [7])])
-    recent = np.arange(state.length - state.layout.taps, state.length) % state.inputs.shape[1]
+    recent = np.arange(state.length - state.layout.history, state.length) % len(state.ring)
+    blocks = [block.mixer for block in model.blocks if hasattr(block, "mixer")]
+    convolutions = [mixer.convolution for mixer in blocks if hasattr(mixer, "convolution")]
     return {
         "length": (state.length, state.tentative),
         "attention": cached_rows(state),
-        "recurrent": state.matrices.tobytes(),
-        "convolution": state.inputs[:, recent].tobytes(),
+        "recurrent": state.fixed.tobytes(),
+        "convolution": [state.ring[recent, each.claim.ring :][:, : len(each.bias)].tobytes() for each in convolutions],
         "next hidden state": hidden.tobytes(),
     }
 

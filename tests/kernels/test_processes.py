@@ -13,7 +13,7 @@ from tests.fixtures.synthetic_gguf import QUANTS
 
 LOWER = [each.name for each in isa.available() if each != isa.ISA]
 WIDE = "avx512", "avx512vnni"  # slow to emulate
-KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "delta_net", "elementwise")]
+KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("matmul", "attention", "recurrence", "elementwise")]
 # One format for each path through the dot product: floats, 8 bits, 6 in halves, 5 and 4 with minimums, two tables.
 DISTINCT = ("F16", "Q8_0", "Q6_K", "Q5_1", "Q4_K", "IQ4_NL", "IQ2_XS")
 QUICK_EMULATIONS = ("avxvnni", "Q6_K"), ("neon", "Q6_K"), ("i8mm", "Q8_0")

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from dotspec.kernels.delta_net import convolve, delta_rule, gates
+from dotspec.kernels.convolution import convolve
+from dotspec.kernels.recurrence import Rule, gates, recur, state_sizes
 from dotspec.kv_cache import Layout, State, advance_all
 from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, normal, run
 
@@ -17,46 +18,56 @@ class Recurrence:
         return self.feed(backend, [State(self.layout)], [range(LENGTH)], [0])
 
 
+def crowded_layout():
+    """So that the claim under test does not start the state."""
+    layout = Layout()
+    layout.claim(5, 3)
+    return layout
+
+
 class Convolution(Recurrence):
-    def __init__(self, channels, taps):
-        self.layout = Layout(recurrent_layers=1)
-        self.layer = self.layout.claim_recurrent(1, 4, channels, taps)
-        self.inputs, self.taps = [normal(LENGTH, channels)], normal(taps, channels)
+    def __init__(self, channels, taps, silu):
+        self.layout, self.silu = crowded_layout(), silu
+        self.claim = self.layout.claim(ring_width=channels, history=taps)
+        self.inputs, self.taps, self.bias = [normal(LENGTH, channels)], normal(taps, channels), normal(channels)
 
     def record(self, tape, x):
-        return convolve(tape, x, self.taps, self.layer)
+        return convolve(tape, x, self.taps, self.bias, self.claim, self.silu)
 
     def formula(self):
         padded = np.pad(self.inputs[0].astype(float), ((len(self.taps) - 1, 0), (0, 0)))
-        total = sum(tap * padded[i : i + LENGTH] for i, tap in enumerate(self.taps))
-        return total / (1 + np.exp(-total))
+        total = self.bias + sum(tap * padded[i : i + LENGTH] for i, tap in enumerate(self.taps))
+        return total / (1 + np.exp(-total)) if self.silu else total
 
 
-class DeltaRule(Recurrence):
-    def __init__(self, key_heads, heads, width):
-        self.layout = Layout(recurrent_layers=1)
-        self.layer = self.layout.claim_recurrent(heads, width, 1, 4)
-        q, k = normal(2, LENGTH, key_heads, width) / np.float32(width**0.5)
+class Matrices(Recurrence):
+    def __init__(self, key_heads, heads, key_width, value_width, rule):
+        self.layout, self.rule = crowded_layout(), rule
+        self.claim = self.layout.claim(*state_sizes(heads, key_width, value_width))
+        q, k = normal(2, LENGTH, key_heads, key_width) / np.float32(key_width**0.5)
         decay, beta = np.random.default_rng(0).uniform(0.5, 1, (2, LENGTH, heads)).astype(np.float32)
-        self.inputs = [q, k, normal(LENGTH, heads, width), decay, beta]
+        self.inputs = [q, k, normal(LENGTH, heads, value_width), decay, beta]
 
     def record(self, tape, *inputs):
-        return delta_rule(tape, *inputs, self.layer)
+        return recur(tape, *inputs, self.claim, self.rule)
 
     def formula(self):
         out = np.zeros(self.inputs[2].shape)
         for head in range(out.shape[1]):
-            state = np.zeros((out.shape[2],) * 2)
+            state = np.zeros((self.inputs[1].shape[2], out.shape[2]))
             for i in range(LENGTH):
-                q, k, v, decay, beta = (x[i, head % x.shape[1]] for x in self.inputs)
+                q, k = (x[i, head // self.rule.group % x.shape[1]] for x in self.inputs[:2])
+                v, decay, beta = (x[i, head] for x in self.inputs[2:])
                 state *= decay
-                state += np.outer(k, beta * (v - k @ state))
+                state += np.outer(k, beta * (v - self.rule.corrects * k @ state))
                 out[i, head] = q @ state
         return out
 
 
-LAYERS = [Convolution(*shape) for shape in ((1, 1), (33, 4), (700, 2), (64, 9))]
-LAYERS += [DeltaRule(*shape) for shape in ((1, 1, 4), (2, 6, 36), (2, 2, 128))]
+DELTA, MAMBA = Rule(corrects=True), Rule(corrects=False, group=3)
+LAYERS = [Convolution(*shape) for shape in ((1, 1, True), (33, 4, True), (700, 2, False), (64, 9, True))]
+LAYERS += [Matrices(*shape, DELTA) for shape in ((1, 1, 4, 4), (2, 6, 36, 36), (2, 2, 128, 128))]
+LAYERS += [Matrices(*shape, MAMBA) for shape in ((2, 6, 12, 21), (1, 3, 128, 64))]
 each_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
 
 
@@ -98,9 +109,11 @@ def test_tentative_rows_add_up_over_several_passes(layer):
         state.commit(kept)
 
 
-def test_gates_equal_the_formula():
+@pytest.mark.parametrize("rule", [DELTA, MAMBA])
+def test_gates_equal_the_formula(rule):
     x, rate, bias = 15 * normal(7, 2, 5), -np.abs(normal(5)), normal(5, seed=1)
     wide = x.astype(float)
-    expected = np.stack([np.exp(rate * np.log1p(np.exp(wide[:, 0] + bias))), 1 / (1 + np.exp(-wide[:, 1]))], axis=1)
+    step = np.log1p(np.exp(wide[:, 0] + bias))
+    expected = np.stack([np.exp(rate * step), 1 / (1 + np.exp(-wide[:, 1])) if rule.corrects else step], axis=1)
     for backend in (compiled(2), TWINS):
-        assert_close(run(backend, lambda tape, x: gates(tape, x[:, 0], x[:, 1], rate, bias) or x, x), expected)
+        assert_close(run(backend, lambda tape, x: gates(tape, x[:, 0], x[:, 1], rate, bias, rule) or x, x), expected)
