@@ -6,6 +6,7 @@ from typing import Any
 
 from dotspec.errors import RequestError
 from dotspec.inputs import read_text
+from dotspec.inputs.reader import json_fault
 from dotspec.locks import replacing
 
 Messages = list[dict[str, Any]]
@@ -17,7 +18,7 @@ def read_chat(file: str) -> Messages:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{file} is not a saved chat, as it is not valid JSON: {error}.") from None
+        raise RequestError(f"{file} is not a saved chat, as it {json_fault(error)}") from None
     messages = found.get("messages") if isinstance(found, dict) else found
     if not isinstance(messages, list) or not all(isinstance(each, dict) and "role" in each for each in messages):
         raise RequestError(f'{file} is not a saved chat, which is a JSON list of messages that each have a "role".')

@@ -16,7 +16,7 @@ _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WESTERN = "cp1252"
 # A sample can be too short to tell these apart. They are candidates only so that none is taken for the Western one.
 _OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5")
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second kind stands for bytes that did not decode
+_UNDECODED = re.compile("[\udc80-\udcff]")  # these stand for bytes that did not decode
 _BLOCK = 1 << 16
 
 
@@ -100,6 +100,8 @@ def checked_lines(name: str, lines: Iterable[str]) -> Iterator[str]:
 
 
 def checked(text: str, where: str) -> str:
-    if match := _NOT_TEXT.search(text):
+    if "\0" in text:
+        raise RequestError(f"{where} has a NUL, the byte 0x00, which text does not. Remove it, or save it as UTF-8.")
+    if match := _UNDECODED.search(text):
         raise RequestError(f"{where} is not UTF-8 text: it has the byte {ord(match[0]) & 255:#04x}. Save it as UTF-8.")
     return text

@@ -16,7 +16,6 @@ from dotspec.inputs.tables import NoHeader
 
 COLUMNS = ("prompt", "instruction", "text")  # the first that a record has holds its prompt
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-KEYS = (*COLUMNS, *_CONVERSATIONS, "turns", "body")  # a record has one of these
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 
 
@@ -110,7 +109,7 @@ def no_prompts(name: str) -> RequestError:
 @contextlib.contextmanager
 def _open(path: str, title: str) -> Iterator[Source]:
     try:
-        with open_records(path, KEYS) as source:
+        with open_records(path, COLUMNS) as source:
             yield source
     except NoHeader as error:
         if not error.titles:

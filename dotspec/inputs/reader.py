@@ -14,8 +14,11 @@ from dotspec.inputs import tables
 from dotspec.inputs.lines import Lines, checked, checked_lines, name_of, open_seekable
 from dotspec.inputs.record import Column, Record, folded
 
+CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".feather", ".gz", ".zip", ".pdf", ".docx")
+_FENCE = re.compile(r"```\w*\s*")
+_STRUCTURED_KEYS = ("messages", "conversations", "turns", "body")  # these mark a JSON object as one record
 
 
 @dataclasses.dataclass
@@ -39,13 +42,19 @@ def open_records(path: str, needed: Collection[str], sheet: str | None = None) -
         raise RequestError(f"--sheet needs an .xlsx file, and {name} is none.")
     with open_seekable(path) as file:
         if suffix in (".xlsx", ".xlsm"):
-            table = tables.read_workbook(name, file, needed, sheet)
-        elif suffix in (".csv", ".tsv", ".tab"):
-            table = tables.read_csv(Lines(name, file), needed)
-        else:
-            yield _json_or_text(Lines(name, file, unicode_only=suffix in JSON_SUFFIXES), suffix, needed)
+            yield _from_table(name, tables.read_workbook(name, file, needed, sheet))
             return
-        yield Source(name, "table", table.records, table.header, table.separator)
+        lines = Lines(name, file, unicode_only=suffix in JSON_SUFFIXES)
+        if suffix in (*CSV_SUFFIXES, *JSON_SUFFIXES) and _FENCE.fullmatch(next(iter(lines), "")):
+            raise RequestError(f"{name} is inside a Markdown code fence. Delete its first and last line.")
+        if suffix in CSV_SUFFIXES:
+            yield _from_table(name, tables.read_csv(lines, needed))
+        else:
+            yield _json_or_text(lines, suffix, needed)
+
+
+def _from_table(name: str, table: tables.Table) -> Source:
+    return Source(name, "table", table.records, table.header, table.separator)
 
 
 def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> Source:
@@ -74,11 +83,9 @@ def _from_lines(lines: Lines, *, are_json: bool) -> Iterator[Record]:
             record.cells = _cells(json.loads(text) if are_json else text)
         except RequestError as error:
             record.fault = str(error)
-        except json.JSONDecodeError as error:
-            record.fault = f"It is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
         except (ValueError, RecursionError) as error:
-            record.fault = f"It is not valid JSON: {error}."
-        if re.fullmatch(r"```\w*\s*", line):
+            record.fault = f"It {json_fault(error)}"
+        if _FENCE.fullmatch(line):
             record.fault = "It is a Markdown code fence. Delete the line."
         elif not are_json and number == 1 and _is_header(line):
             raise RequestError(f"{lines.name} starts with a table's header. Give it the suffix .csv or .tsv.")
@@ -97,14 +104,23 @@ def _from_document(lines: Lines, needed: Collection[str]) -> Iterator[Record]:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{lines.name} is not valid JSON: {error}.") from None
+        raise RequestError(f"{lines.name} {json_fault(error)}") from None
     del text
-    if isinstance(found, dict) and not any(folded(key) in needed for key in found):
+    if isinstance(found, dict) and not any(folded(key) in (*needed, *_STRUCTURED_KEYS) for key in found):
         named: Any = found.items()
     else:
         named = enumerate(found if isinstance(found, list) else [found], 1)
     for key, value in named:
         yield Record(key, f"Prompt {key} in {lines.name}", _cells(value))
+
+
+def json_fault(error: Exception) -> str:
+    """The rest of a sentence, which shows the text around the fault."""
+    if not isinstance(error, json.JSONDecodeError):
+        return f"is not valid JSON: {error}."
+    line = f"line {error.lineno} " if "\n" in error.doc else ""
+    near = " ".join(error.doc[max(0, error.pos - 20) : error.pos + 20].split())
+    return f"is not valid JSON: {error.msg.removesuffix(' at')} at {line}column {error.colno}, near `{near}`."
 
 
 def _cells(value: Any) -> dict[Column, Any]:

@@ -146,9 +146,10 @@ def _find_header(top: list[Row], needed: Collection[str]) -> Row | None:
     """Only narrower rows, such as a title, may stand above it. Otherwise it is data that happens to have the word."""
     widest = 0
     for number, cells in top:
-        if _width(cells) > widest and any(folded(cell) in needed for cell in cells):
+        titles = [folded(cell) for cell in cells if cell.strip()]
+        if any(title in needed for title in titles) and (len(titles) > widest or titles == ["prompt"]):
             return number, cells
-        widest = max(widest, _width(cells))
+        widest = max(widest, len(titles))
     return None
 
 

@@ -49,7 +49,7 @@ class Recipe:
         if unknown := set(self.option_columns) - _option_names():
             raise RequestError(f"--option-column names {quoted(sorted(unknown))}, which is not an option.")
         try:
-            with open_records(path, self.template.keys if self.template else prompts.KEYS, sheet) as source:
+            with open_records(path, self.template.keys if self.template else prompts.COLUMNS, sheet) as source:
                 if not (first := next(source.records, None)):
                     raise prompts.no_prompts(source.name)
                 if source.kind == "table":
