@@ -1,21 +1,49 @@
 """OpenAI-shaped messages and tools, checked and brought into the one shape that every template reads.
 
 Content becomes a string and tool-call arguments a mapping. The caller's objects are never changed.
+
+What a user sends is refused if the model cannot read it. What a tool or a model made is mended instead: an agent sends
+it again on every turn, so a refusal would end its session for good.
 """
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from dotspec.errors import RequestError
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+Message = dict[str, Any]
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
+_MEDIA = re.compile("image|audio|video|file|document|screenshot")  # in the type of a part
+_THOUGHT = re.compile("thinking|reasoning")
+_ENCODED = re.compile(r"[\w+/=-]{200,}")  # base64, in a part that is shown as JSON
 
 
-def clean_messages(messages: Any) -> list[dict[str, Any]]:
+def clean_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
-    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    cleaned: list[Message] = []
+    after_result = False
+    for i, message in enumerate(messages):
+        cleaned.append(_message(message, f"messages[{i}]", after_result))
+        after_result = cleaned[-1]["role"] == "tool" or (after_result and cleaned[-1]["role"] != "assistant")
+    return cleaned
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def without_surrogates(value: Any) -> Any:
+    """Clients that count in UTF-16 cut characters in half. Each half becomes U+FFFD."""
+    return map_strings(value, lambda text: text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text))
 
 
 def clean_tools(tools: Any) -> list[dict[str, Any]]:
@@ -40,11 +68,14 @@ def chosen_tools(choice: Any, tools: list[dict[str, Any]]) -> tuple[dict[str, di
         case "none":
             return {}, False
         case None | "auto" | "required":
-            names, required = list(offered), choice == "required"
+            names = list(offered)
+            required = choice == "required"
         case {"type": "function"}:
-            names, required = [_function(choice, "tool_choice")["name"]], True
+            names = [_function(choice, "tool_choice")["name"]]
+            required = True
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
-            names, required = [_function(tool, "Each allowed tool")["name"] for tool in allowed], mode == "required"
+            names = [_function(tool, "Each allowed tool")["name"] for tool in allowed]
+            required = mode == "required"
         case _:
             raise RequestError('tool_choice must be "none", "auto", "required", a named function or allowed_tools.')
     if set(names) - offered.keys() or (required and not names):
@@ -52,61 +83,94 @@ def chosen_tools(choice: Any, tools: list[dict[str, Any]]) -> tuple[dict[str, di
     return {name: offered[name] for name in names}, required
 
 
-def _message(message: Any, where: str) -> dict[str, Any]:
+def _message(message: Any, where: str, after_result: bool) -> Message:
+    """Clients put a tool's images into a user's message after its result, so that one counts as the tool's."""
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}.")
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where} has the role {role!r}; expected one of {', '.join(_ROLES)}.")
-    if "content" not in message and role != "assistant":
+    role = _ROLES[role]
+    from_user = role in ("system", "user") and not after_result
+    if from_user and "content" not in message:
         raise RequestError(f"{where} has no content.")
-    cleaned = _present(message) | {"role": _ROLES[role], "content": _text(message.get("content"), where)}
+    cleaned = _present(message) | {"role": role}
     if role == "assistant":
-        cleaned["content"] = cleaned["content"] or _text(cleaned.get("refusal"), where)
-        if isinstance(cleaned.get("reasoning"), str):  # clients use either name, and most templates only this one
-            cleaned.setdefault("reasoning_content", cleaned["reasoning"])
-    calls = cleaned.pop("tool_calls", [])
+        cleaned = _with_thought(cleaned)
+    if "tool_call_id" in cleaned:
+        cleaned["tool_call_id"] = str(cleaned["tool_call_id"])
+    content = cleaned.get("content", "")
+    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    cleaned["content"] = content_text(content or cleaned.get("refusal", content), where, from_user)
+    calls = cleaned.pop("tool_calls", [cleaned.pop("function_call")] if "function_call" in cleaned else [])
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{where}.tool_calls must be a list.")
-    if calls:
+    if calls and role == "assistant":
         cleaned["tool_calls"] = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    return cleaned
+    return cleaned if from_user else without_surrogates(cleaned)
 
 
-def _text(content: Any, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
+def _with_thought(message: Message) -> Message:
+    """Clients and templates have several names for an assistant's thinking, and some make it a part of the content."""
+    thoughts = [message.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    if _is_parts(parts := message.get("content", "")):
+        inside = [part for part in parts if _THOUGHT.search(part["type"])]
+        thoughts.append("\n".join(str(part.get("thinking", part.get("text", ""))) for part in inside))
+        message["content"] = [part for part in parts if not _THOUGHT.search(part["type"])]
+    thought = next((text for text in thoughts if text and isinstance(text, str)), None)
+    return message | ({"reasoning_content": thought, "thinking": thought} if thought else {})
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and isinstance(part.get("type"), str) for part in content
+    )
+
+
+def content_text(content: Any, where: str, from_user: bool = False) -> str:
+    """Parts go on lines of their own. One that is no text becomes a note, unless the user sent it."""
+    if isinstance(content, str):
+        return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where}.content must be a string or a list of text parts, not {type(content).__name__}.")
-    return "".join(_part(part, where) for part in content)
+    return "\n".join(filter(None, (_part(part, where, from_user) for part in content)))
 
 
-def _part(part: Any, where: str) -> str:
-    kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
-    if kind not in ("text", "refusal"):
-        raise RequestError(f"{where} has a part of type {kind!r}; dotspec reads text only.")
-    if not isinstance(part, Mapping) or not isinstance(part.get(kind), str):
-        raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
-    return part[kind]
+def _part(part: Any, where: str, from_user: bool) -> str:
+    kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
+    if kind in ("text", "refusal"):
+        if not isinstance(part, Mapping) or not isinstance(part.get(kind), str):
+            raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
+        return part[kind]
+    if from_user:
+        raise RequestError(f"{where} has a part of type {kind[:100]!r}; dotspec reads text only.")
+    match part:
+        case {"source": {"type": "text", "data": str(text)}}:  # Anthropic's document of plain text
+            return text
+    if media := _MEDIA.search(kind):
+        return f"[{media[0]} omitted: this model reads only text]"
+    return _ENCODED.sub("...", json.dumps(part, ensure_ascii=False, default=str))
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
-    function = _function(call, where)
-    arguments = function.get("arguments", {})
-    if isinstance(arguments, str):  # a model once wrote them, and if it wrote badly the conversation must still go on
-        try:
+    """A model once wrote it, and if it wrote badly the conversation must still go on."""
+    function = call.get("function") or call.get("custom") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not function:
+        raise RequestError(f"{where} must be a mapping with a name and arguments.")
+    arguments = function.get("arguments", {"input": function["input"]} if "input" in function else None)
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
-        arguments = arguments if isinstance(arguments, dict) else {}
     if not isinstance(arguments, Mapping):
-        raise RequestError(f"The arguments of {where} must be a JSON object.")
-    identity = {"id": call["id"]} if "id" in call else {}
-    return identity | {"type": "function", "function": function | {"arguments": dict(arguments)}}
+        arguments = {"arguments": arguments} if arguments else {}
+    identity = {"id": str(call["id"])} if call.get("id") else {}
+    name = str(function.get("name") or "unknown")
+    return identity | {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
 
 
 def _function(wrapper: Any, where: str) -> dict[str, Any]:
-    """The function inside a tool or a call. transformers also allows it bare, without the wrapper."""
+    """The function inside a tool or a choice of one. transformers also allows it bare, without the wrapper."""
     if not isinstance(wrapper, Mapping) or wrapper.get("type", "function") != "function":
         raise RequestError(f"{where} must be a mapping of type 'function'.")
     function = wrapper.get("function", wrapper)

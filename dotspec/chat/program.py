@@ -4,97 +4,169 @@ No metadata key says how a reply marks thinking and tool calls, or what a templa
 first, and rendering made-up conversations tells the second.
 """
 
-import re
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cached_property
+from datetime import date
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from dotspec.chat import history
-from dotspec.chat.history import Messages
-from dotspec.chat.reply import THINKING_MARKERS
-from dotspec.chat.tools import QWEN_JSON, find_tool_form
+from dotspec.chat import history, probes
+from dotspec.chat.history import Messages, Repair
+from dotspec.chat.reply import ANSWER_MARKERS, HARMONY_THOUGHT, THINKING_MARKERS, ReplyForm
+from dotspec.chat.shield import Shield
+from dotspec.chat.tools import HARMONY, LFM, QWEN_JSON, find_tool_form
 from dotspec.errors import RequestError
 from dotspec.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
+Settings = dict[str, Any]  # the template's variables, but for messages and tools
+
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _ADVICE = "Give one with chat_template= (--chat-template), or send raw text."
+_QUESTION = {"role": "user", "content": "Why?"}
+
+
+class TemplateRefusal(RequestError):
+    """The template raised an error on these messages."""
 
 
 class Program:
     """Compiled on first use, so that a missing or broken template blocks nothing but chat."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._source, self._tokenizer = source, tokenizer
+        self._source = source
+        self._tokenizer = tokenizer
         self._own_form = find_tool_form(source)
         self.tool_form = self._own_form or QWEN_JSON
-        self.thinking = next(
-            (
-                pair
-                for pair in THINKING_MARKERS
-                if pair[0] in source or pair[1] in source or pair[1] in tokenizer.specials
-            ),
-            None,
-        )
+        self.reply_form = self._reply_form()
+        self._fit = lru_cache(32)(self._probe)
 
-    def text(self, messages: Messages, settings: dict[str, Any], limit: int | None = None) -> str:
-        """The prompt for a conversation, which is first rewritten as far as this template needs it."""
-        if tools := settings["tools"]:
-            if not self._own_form or not re.search(r"\btools\b", self._source):
-                messages = history.with_tools_described(messages, tools, self.tool_form)
-            if not self._own_form:
-                messages, settings = history.with_calls_as_text(messages), settings | {"tools": None}
-        messages = history.with_calls_for(self.tool_form, messages)
-        if any(message["role"] == "system" for message in messages):
-            messages = self._fit_system(messages)
-        text = self._tokenizer.join(self._parts(messages, settings), limit)
+    def text(self, messages: Messages, tools: Messages, settings: Settings, limit: int | None = None) -> str:
+        """The prompt for a conversation, which is first repaired as far as this template needs it."""
+        if "enable_thinking" in settings and self._reads_switch_word:
+            messages = history.with_instruction(messages, "/think" if settings["enable_thinking"] else "/no_think")
+        messages = history.paired(messages, self.tool_form)
+        refusals = []
+        for attempt, shown, repairs in self._attempts(messages, tools, settings):
+            try:
+                return self._text(self._repaired(attempt, repairs), shown, settings, limit)
+            except TemplateRefusal as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def effort(self, wanted: str) -> str:
+        """The nearest level of effort that the template takes; of two, the higher."""
+        known = ("low", "medium", "high") if self.reply_form.harmony else EFFORTS  # its template prints any word
+        nearest = sorted(known, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted) - 0.1))
+        return next((level for level in nearest if self._try([_QUESTION], reasoning_effort=level)), wanted)
+
+    @cached_property
+    def shield(self) -> Shield:
+        return Shield(self._tokenizer, self._source, self.reply_form.thinking, self.tool_form)
+
+    def _reply_form(self) -> ReplyForm:
+        source = self._source
+        if self._own_form is HARMONY:
+            return ReplyForm(HARMONY_THOUGHT, harmony=True)
+        for opener, closer in THINKING_MARKERS:
+            if opener in source or closer in source or closer in self._tokenizer.specials:
+                # The first R1 templates cut past thoughts off at the closer, and open none. So do LFM's, whose models
+                # write the opener themselves.
+                unmarked = closer in source and opener not in source and self._own_form is not LFM
+                answer = next((pair for pair in ANSWER_MARKERS if "".join(pair) in source), None)
+                return ReplyForm((opener, closer), unmarked=unmarked, answer=answer)
+        return ReplyForm()
+
+    @cached_property
+    def _reads_switch_word(self) -> bool:
+        """Thinking is switched by a word in the messages, and not by a variable."""
+        prompts = (self._try([_QUESTION], enable_thinking=on) for on in (True, False))
+        return "/no_think" in self._source and len(set(prompts)) == 1
+
+    def _attempts(
+        self, messages: Messages, tools: Messages, settings: Settings
+    ) -> Iterator[tuple[Messages, Messages | None, Collection[Repair]]]:
+        """What the probes call for. Then ever plainer ways, for a schema or a history that they did not foresee."""
+        switches = tuple((name, value) for name, value in settings.items() if isinstance(value, bool))
+        if tools and self._shows_tools:
+            repairs = self._fit(switches, shown=True)
+            yield messages, tools, repairs
+            yield messages, list(map(_completed, tools)), repairs
+        if tools:
+            messages = history.with_tools_described(messages, tools, self.tool_form)
+        yield messages, self._no_tools, self._fit(switches, foreign=bool(tools) and not self._own_form)
+        yield messages, self._no_tools, history.REPAIRS
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        """In a form that dotspec reads."""
+        conversations = [_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION]
+        prompts = [prompt for messages in conversations if (prompt := self._try(messages, [probes.TOOL]))]
+        return bool(self._own_form and prompts) and all(probes.TOOL_NAME in prompt for prompt in prompts)
+
+    def _probe(
+        self, switches: tuple[tuple[str, bool], ...], shown: bool = False, foreign: bool = False
+    ) -> frozenset[Repair]:
+        """`shown`: the template gets tools. `foreign`: the model is asked for a form that the template lacks."""
+        prompts: dict[str, str] = {}  # most repairs leave most conversations as they are
+
+        def render(messages: Messages, repairs: Collection[Repair]) -> str:
+            messages = self._repaired(history.paired(messages, self.tool_form), repairs)
+            if (key := repr(messages)) not in prompts:
+                prompts[key] = self._try(messages, [probes.TOOL] if shown else self._no_tools, **dict(switches))
+            return prompts[key]
+
+        as_text = {history.with_calls_as_text, history.with_results_as_text}
+        repairs = probes.needed_repairs(render, as_text if foreign else ())
+        if history.with_calls_as_text in repairs and not self._own_form and not foreign:
+            return self._fit(switches, foreign=True)  # a model that knows no calls knows no role for results either
+        return repairs
+
+    def _repaired(self, messages: Messages, repairs: Collection[Repair]) -> Messages:
+        for repair in history.REPAIRS:
+            if repair in repairs:
+                messages = repair(messages, self.tool_form)
+        return messages
+
+    def _try(self, messages: Messages, tools: Messages | None = None, **settings: Any) -> str:
+        """The prompt for a new turn, or "" if the template refuses the messages."""
+        with suppress(TemplateRefusal):
+            return self._text(messages, tools, settings | {"add_generation_prompt": True})
+        return ""
+
+    def _text(self, messages: Messages, tools: Messages | None, settings: Settings, limit: int | None = None) -> str:
+        text = self._tokenizer.join(self._parts(messages, tools, settings), limit)
+        if any("moved" in message for message in messages):
+            text = self._tokenizer.join([history.with_text_restored(text, messages, self.tool_form)], limit)
         if settings["add_generation_prompt"] and text.endswith("<turn|>\n"):  # Gemma 4's, after some tools' results
             text += "<|turn>model\n"
         return text
 
-    def effort(self, wanted: str) -> str:
-        """The nearest level of effort that the template takes; of two, the higher."""
-        nearest = sorted(EFFORTS, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted) - 0.1))
-        return next((level for level in nearest if self._try("user", reasoning_effort=level)), wanted)
+    def _parts(self, messages: Messages, tools: Messages | None, settings: Settings) -> Iterator[str]:
+        from dotspec.chat.sandbox import RunawayError, render_template
 
-    @cached_property
-    def shield(self) -> Callable[[str], str]:
-        """Some user-defined tokens are markers, such as <think>. Others are words, such as <table> or an indent."""
-        known = self._source + history.TAGS + "".join(self.thinking or ())
-        return self._tokenizer.shield(
-            lambda text: bool(
-                re.fullmatch(r"<[|｜].+>", text) or (re.fullmatch(r"<.+>|\[.+\]", text) and text in known)
-            )
-        )
-
-    @cached_property
-    def _fit_system(self) -> Callable[[Messages], Messages]:
-        """Templates refuse system messages that they have no place for, or drop them without a word."""
-        if not self._try("system", "user"):
-            return history.without_system if self._try("user") else list
-        several = self._try("system", "system", "user", "assistant", "system", "user")
-        return list if all(f"Words {i}" in several for i in (0, 1, 4)) else history.with_one_system
-
-    def _try(self, *roles: str, **variables: Any) -> str:
-        """The prompt for messages with these roles, or "" if the template refuses them."""
-        messages = [{"role": role, "content": f"Words {i}"} for i, role in enumerate(roles)]
-        with suppress(RequestError):
-            return "".join(self._parts(messages, {"add_generation_prompt": True, "tools": None} | variables))
-        return ""
-
-    def _parts(self, messages: Messages, settings: dict[str, Any]) -> Iterator[str]:
-        from dotspec.chat.sandbox import render_template
-
-        template, tokenizer = self._template, self._tokenizer
-        tokens = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
-        texts = {name: "" if token is None else tokenizer.decode([token]) for name, token in tokens.items()}
+        template = self._template
+        given = {"messages": messages, "tools": tools}
         try:
-            yield from render_template(template, texts | settings | {"messages": messages})
+            yield from render_template(template, self._defaults(tools) | settings | given)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(f"The chat template failed on these messages: {str(error) or repr(error)}") from None
+            kind = RequestError if isinstance(error, RunawayError) else TemplateRefusal
+            raise kind(f"The chat template failed on these messages: {str(error) or repr(error)}") from None
+
+    @cached_property
+    def _no_tools(self) -> Messages | None:
+        """Some templates test whether `tools` is none, and those made for tools alone just loop over it."""
+        return None if self._try([_QUESTION]) else []
+
+    def _defaults(self, tools: Messages | None) -> Settings:
+        tokens = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
+        defaults = {name: "" if token is None else self._tokenizer.decode([token]) for name, token in tokens.items()}
+        if self.tool_form.name == "firefunction":  # its names for what other templates get from transformers
+            defaults |= {"functions": json.dumps(tools or [], indent=4), "datetime": f"{date.today():%b %d %Y}"}
+        return defaults
 
     @cached_property
     def _template(self) -> "Template":
@@ -106,3 +178,14 @@ class Program:
             return compile_template(self._source)
         except Exception as error:
             raise RequestError(f"The chat template does not compile: {error}. {_ADVICE}") from None
+
+
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool with the fields that the protocols let it leave out."""
+    function = {"description": ""} | tool["function"]
+    parameters = {"type": "object", "properties": {}, "required": [], **function.get("parameters", {})}
+    parameters["properties"] = {
+        key: {"description": "", **schema} if isinstance(schema, dict) else schema
+        for key, schema in parameters["properties"].items()
+    }
+    return tool | {"function": function | {"parameters": parameters}}

@@ -4,22 +4,39 @@
 
 The reader takes one token at a time, so nothing it decides can depend on how many tokens a round accepted. It works
 on text, since a marker may be one token or several. What it has handed out it never takes back: an unfinished
-character, or an ending that may grow into a marker or a stop string, is held until later tokens settle it.
+character, an ending that may grow into a marker or a stop string, and text whose meaning depends on what follows are
+held until later tokens settle them.
 """
 
 import codecs
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dotspec.chat.call_reader import openers, read_arguments, read_lone_calls, read_unquoted_calls
 from dotspec.chat.calls import CallRules, Calls
+from dotspec.chat.markdown import Markdown
 from dotspec.chat.scanner import BLANK, WHITESPACE, Reading, Scanner
 from dotspec.chat.stops import Stops
+from dotspec.chat.tools import HARMONY
 from dotspec.results import CallDelta
 from dotspec.tokenizer import Tokenizer
 
-CHANNEL = ("<|channel>thought", "<channel|>")
-THINKING_MARKERS = (CHANNEL, ("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+GEMMA_THOUGHT = ("<|channel>thought", "<channel|>")
+HARMONY_THOUGHT = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+HARMONY_ANSWER = "<|channel|>final<|message|>"
+THINKING_MARKERS = (
+    GEMMA_THOUGHT,
+    ("<seed:think>", "</seed:think>"),
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+)
+ANSWER_MARKERS = (("<response>", "</response>"), ("", "[END FINAL RESPONSE]"))  # Granite 3's and Apriel's
+_MESSAGE_ENDS = ("<|end|>", "<|return|>", "<|call|>")
+_QUOTES = ("`", '"', "'")
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,9 @@ class ReplyForm:
     calls: CallRules | None = None
     verbatim: bool = False  # a grammar matched the answer, so unless it is calls, nothing is taken out of it
     trim_answer: bool = True  # drop whitespace between the thinking and the answer
+    unmarked: bool = False  # the model may begin to think without the opening marker
+    answer: tuple[str, str] | None = None  # markers around an answer that follows a thought
+    harmony: bool = False  # the reply is a series of messages, each with a header that says what it is
 
 
 RAW = ReplyForm()
@@ -42,15 +62,20 @@ RAW = ReplyForm()
 class Reply:
     def __init__(self, tokenizer: Tokenizer, form: ReplyForm = RAW, stop: Sequence[str] = ()) -> None:
         self.thinking_tokens = 0
-        self._piece, self._form = tokenizer.piece, form
+        self._piece = tokenizer.piece
+        self._form = form
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = Stops([stop] if isinstance(stop, str) else stop)
-        self._text, self._reasoning = _Text(), _Text()
-        self._whole, self._answer = Scanner(self._read_whole), Scanner(self._read_answer)
-        self._calls = form.calls and Calls(form.calls, self._answer)
+        self._whole = Scanner(self._read_messages if form.harmony else self._read_whole)
+        self._answer = Scanner(self._read_answer)
+        self._text = _Text()
+        self._reasoning = _Text()
+        self._markdown = Markdown()  # of the answer
+        self._calls = form.calls and Calls(form.calls)
+        self._openers = openers(form.calls.form) if form.calls and not form.harmony else ()
         self._thinking = form.opened
-        self._in_code = self._finished = False
         self._fresh = not form.continued  # the answer has no words yet, or none since a call
+        self._finished = False
 
     def add(self, token: int) -> bool:
         """Read the next token. True means that a stop string, or the one call that was wanted, has ended the reply."""
@@ -62,13 +87,16 @@ class Reply:
 
     def finish(self, cut: bool = False) -> None:
         """No more tokens will come: release what was held back. `cut` says that a limit ended the reply."""
-        if not self._finished:
-            if not self._stopped:
-                self._whole.feed(self._decoder.decode(b"", final=True))
-                self._whole.close(cut)
-                self._answer.feed(self._stops.held)
-            self._answer.close(cut)
-            self._finished = True
+        if self._finished:
+            return
+        if not self._stopped:
+            self._whole.feed(self._decoder.decode(b"", final=True))
+            self._whole.close(cut)
+            self._answer.feed(self._stops.held)
+        if self._stops.found and self._calls and self._calls.rules.form.pair:  # it may have come between two arguments
+            cut = self._stops.found.strip() not in self._calls.rules.form.call.partition("$arguments")[2].split()
+        self._answer.close(cut)
+        self._finished = True
 
     def take(self) -> tuple[str, str]:
         """The text and the reasoning that have settled since the last call."""
@@ -98,38 +126,136 @@ class Reply:
     def _stopped(self) -> bool:
         return bool(self._stops.found or (self._calls and self._calls.full))
 
+    # The whole reply
+
     def _read_whole(self, scanner: Scanner) -> Reading[None]:
         form = self._form
-        if form.thinking and (form.opened or (not form.continued and (yield from scanner.accept(form.thinking[0])))):
+        closers: tuple[str, ...] = ()
+        if form.thinking and (form.opened or (not form.continued and (yield from self._begins_thinking(scanner)))):
             self._answer.feed((yield from self._read_thought(scanner, form.thinking[1], trim=not form.continued)))
             self._fresh = True
+            if form.answer and not form.verbatim:
+                yield from scanner.accept(form.answer[0])
+                closers = form.answer[1:]
             if form.trim_answer:
                 yield from scanner.run(BLANK)
-        yield from scanner.until((), lambda text: self._answer.feed(self._stops.read(text)))
+        while closer := (yield from scanner.until(closers, self._pass_on)):
+            if not (yield from scanner.ahead(())):
+                self._pass_on(closer)
+
+    def _read_messages(self, scanner: Scanner) -> Reading[None]:
+        """Harmony's `header<|message|>body<|end|>`. The header names a channel, and for a call a recipient."""
+        form = self._form
+        header = HARMONY_THOUGHT[0] if form.opened else HARMONY_ANSWER if form.continued else ""
+        while header or (yield from scanner.upcoming()):
+            start = scanner.position
+            if not header and (yield from scanner.peek("<|start|>", "<|channel|>", "to=")):
+                if not (yield from scanner.until(("<|message|>",))):
+                    return self._pass_on("" if scanner.cut else scanner.text[start:])
+                header = scanner.text[start : scanner.position]
+            if recipient := re.search(r"to=(?!assistant\b)([^\s<]+)", header):
+                if (yield from self._read_addressed(scanner, recipient[1])):
+                    header = ""
+                    continue
+                scanner.position = start + recipient.start()  # what is no call stays text
+            if not recipient and "<|channel|>analysis" in header:
+                closer = HARMONY_THOUGHT[1] if form.verbatim else "<|end|>"  # a constraint knows only the first
+                yield from self._read_thought(scanner, closer, trim=not form.continued)
+            else:
+                self._pass_on("\n\n" if self._answer.text else "")
+                yield from scanner.until(() if form.verbatim else _MESSAGE_ENDS, self._pass_on)
+            header = ""
+
+    def _read_addressed(self, scanner: Scanner, recipient: str) -> Reading[bool]:
+        """The body of a message to a recipient. True if it was a call."""
+        if not (calls := self._calls):
+            return False
+        try:
+            calls.begin(recipient)
+            yield from read_arguments(scanner, calls.write)
+            if not (yield from scanner.ahead((*_MESSAGE_ENDS, "<|start|>", *HARMONY.openers))):
+                raise ValueError("more follows the arguments")
+            calls.end()
+        except ValueError:
+            calls.abandon()
+            return False
+        self._fresh = True
+        yield from scanner.accept(*_MESSAGE_ENDS)
+        return True
+
+    def _pass_on(self, text: str) -> None:
+        self._answer.feed(self._stops.read(text))
+
+    # Thoughts
+
+    def _begins_thinking(self, scanner: Scanner) -> Reading[bool]:
+        """Reads the opening marker, if a thought follows it. An answer may begin by naming the marker, too."""
+        form = self._form
+        assert form.thinking
+        start = scanner.position
+        if not (yield from scanner.accept(form.thinking[0])):
+            return form.unmarked and not form.verbatim and (yield from self._is_closed_later(scanner, strict=True))
+        self._thinking = True
+        if form.verbatim or form.thinking == GEMMA_THOUGHT:
+            return True
+        if not form.closed and (yield from scanner.upcoming()) not in (" ", ",", ":", "."):
+            return True
+        if (yield from self._is_closed_later(scanner, strict=False)):
+            return True
+        scanner.position = start
+        self.thinking_tokens = 0
+        return False
+
+    def _is_closed_later(self, scanner: Scanner, strict: bool) -> Reading[bool]:
+        """Whether the text from here is a thought, which only its closing marker can show. Reads nothing.
+
+        With `strict`, a marker after a space is a word in a sentence. A thought that a limit cut off counts if its
+        opening marker ended a line.
+        """
+        assert self._form.thinking
+        opener, closer = self._form.thinking
+        start = scanner.position
+        counted = self.thinking_tokens
+        self._thinking = True
+        while (marker := (yield from scanner.until((opener, closer)))) == closer:
+            if scanner.before(marker) not in (*_QUOTES, " " if strict else None):
+                break
+        scanner.position = start
+        cut_off = not marker and scanner.cut and scanner.text.endswith(opener + "\n", 0, start + 1)
+        if marker != closer and not cut_off:
+            self._thinking = False
+            self.thinking_tokens = counted
+        return self._thinking
 
     def _read_thought(self, scanner: Scanner, closer: str, trim: bool = True) -> Reading[str]:
         """Calls in a thought are only drafts, unless the model ends its reply on them. Those are returned."""
         drafts: list[str] = []
+        markdown = Markdown()
 
         def write(text: str) -> None:
+            markdown.write(text)
             if drafts and not text.strip(WHITESPACE):
                 return drafts.append(text)
             self._reasoning.write("".join(drafts) + text)
             drafts.clear()
 
         def read(thought: Scanner) -> Reading[None]:
-            rules = self._form.calls
             if trim:
                 yield from thought.run(BLANK)
-            while opener := (yield from thought.until(rules.form.openers if rules else (), write)):
-                assert rules
-                whole, rest = yield from Calls(rules, thought).read(opener)
+            while opener := (yield from thought.until(self._openers, write)):
+                assert self._form.calls
+                whole, rest = yield from read_unquoted_calls(thought, opener, Calls(self._form.calls), markdown)
                 drafts.extend(filter(None, [whole]))
                 write(rest)
 
-        self._thinking, thought = True, Scanner(read)
+        thought = Scanner(read)
+        self._thinking = True
         self._reasoning.blank = ["\n"] if self._reasoning.parts else []
-        closed = yield from scanner.until((closer,), thought.feed)
+        while closed := (yield from scanner.until((closer,), thought.feed)):
+            quote = scanner.before(closer)
+            if self._form.verbatim or quote not in _QUOTES or (yield from scanner.upcoming()) != quote:
+                break
+            thought.feed(closer)
         thought.close(scanner.cut)
         self._thinking = False
         if closed or scanner.cut:
@@ -137,45 +263,58 @@ class Reply:
             return ""
         return "".join(drafts)
 
+    # The answer
+
     def _read_answer(self, scanner: Scanner) -> Reading[None]:
-        form, calls = self._form, self._calls
-        openers = form.calls.form.openers if form.calls else ()
-        markers: tuple[str, ...] = () if form.verbatim or not form.thinking else form.thinking
-        if markers == CHANNEL:  # it may come without its name
-            markers = ("<|channel>", CHANNEL[1])
-        quoted = False  # the answer has spoken of the opening marker
-        while marker := (yield from scanner.until(openers + markers, self._write)):
+        form = self._form
+        calls = self._calls
+        markers: tuple[str, ...] = () if form.verbatim or form.harmony or not form.thinking else form.thinking
+        if markers == GEMMA_THOUGHT:  # the channel may come without its name
+            markers = ("<|channel>", GEMMA_THOUGHT[1])
+        named = False  # the answer has spoken of the opening marker
+        while True:
+            if calls and not (self._text.parts or calls.whole or form.verbatim or form.continued):
+                yield from read_lone_calls(scanner, calls)
+            if calls and calls.full:
+                return
+            if not (marker := (yield from scanner.until(self._openers + markers, self._write))):
+                break
             if marker in markers:
-                opens = markers.index(marker) == 0
-                if not quoted and (yield from self._is_marker(scanner)):
+                opens = marker == markers[0]
+                if not named and (yield from self._is_marker(scanner, opens)):
                     yield from self._read_marker(scanner, opens)
                 else:
                     self._write(marker)
-                    quoted = quoted or opens
+                    named |= opens
             elif calls and (self._fresh or not form.verbatim):
-                whole, rest = yield from calls.read(marker)
+                whole, rest = yield from read_unquoted_calls(scanner, marker, calls, self._markdown)
                 if whole:
-                    self._text.blank, self._fresh = [], True
-                if calls.full:
-                    return
-                self._write(rest)
+                    self._text.blank = []
+                    self._fresh = True
+                self._write("" if calls.full else rest)
             else:
                 self._write(marker)
         if not (self._fresh and self.tool_calls):
             self._text.release()
 
-    def _is_marker(self, scanner: Scanner) -> Reading[bool]:
+    def _is_marker(self, scanner: Scanner, opens: bool) -> Reading[bool]:
         """An answer may speak of <think>, in a sentence or as code. Gemma's markers are never text."""
-        if self._fresh or self._form.thinking == CHANNEL:
+        if self._form.thinking == GEMMA_THOUGHT:
             return True
-        following = yield from scanner.count(1)
-        scanner.unread(following)
-        return following in "\r\n" and not self._in_code
+        following = yield from scanner.upcoming()
+        if self._fresh:
+            return (yield from self._is_closed_later(scanner, strict=False)) if opens else following != " "
+        line = self._markdown.line
+        if following not in "\r\n" or self._markdown.in_block or self._markdown.span:
+            return False
+        if not opens:
+            return not (line.strip() and line.endswith(" "))
+        return line.rstrip()[-1:] in ".!?" and (yield from self._is_closed_later(scanner, strict=True))
 
     def _read_marker(self, scanner: Scanner, opens: bool) -> Reading[None]:
         """A later thought joins the reasoning, and a marker that opens none is dropped."""
         assert self._form.thinking
-        if opens and (self._form.thinking != CHANNEL or (yield from scanner.take("thought"))):
+        if opens and (self._form.thinking != GEMMA_THOUGHT or (yield from scanner.take("thought"))):
             scanner.unread((yield from self._read_thought(scanner, self._form.thinking[1])))
         if self._fresh:
             self._text.blank = []
@@ -183,8 +322,9 @@ class Reply:
 
     def _write(self, text: str) -> None:
         self._text.write(text)
+        if self._calls or self._form.thinking:
+            self._markdown.write(text)
         self._fresh = self._fresh and not text.strip(WHITESPACE)
-        self._in_code ^= text.count("`") % 2 == 1
         if not (self._calls or (self._fresh and self._form.thinking)):  # whitespace before a call or a thought goes
             self._text.release()
 
@@ -209,5 +349,6 @@ class _Text:
         self.blank = []
 
     def take(self) -> str:
-        new, self._taken = self.parts[self._taken :], len(self.parts)
+        new = self.parts[self._taken :]
+        self._taken = len(self.parts)
         return "".join(new)

@@ -22,24 +22,37 @@ _MAX_BITS = 1 << 12
 _DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
 
 
+class RunawayError(TemplateError):
+    """A template passed a limit, which other messages would not mend."""
+
+
+class _OwnList(list[Any]):
+    """A list that a template made, and so may change."""
+
+
 def compile_template(source: str) -> Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    sandbox.filters.update(tojson=_tojson, timed=_timed, bounded=_bounded)
+    sandbox.filters.update(
+        tojson=_tojson, timed=_timed, bounded=_bounded, own=pass_context(lambda _, items: _OwnList(items))
+    )
     sandbox.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
     # {% generation %} blocks mark text for training, and render as their contents.
     source = re.sub(r"(?<={%)([-+]?\s*)(end)?generation(?=\s*[-+]?%})", r"\1\2with", source)
     tree = sandbox.parse(source)
     for loop in list(tree.find_all(nodes.For)):
-        loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
+        loop.iter = _filtered(loop.iter, "timed")
     for assignment in list(tree.find_all(nodes.Assign)):
-        assignment.node = nodes.Filter(assignment.node, "bounded", [], [], None, None, lineno=assignment.lineno)
+        assignment.node = _filtered(_owned(assignment.node), "bounded")
+    for keyword in list(tree.find_all(nodes.Keyword)):  # as in namespace(ids=[])
+        keyword.value = _owned(keyword.value)
     tree.set_environment(sandbox)
     return sandbox.from_string(tree)
 
 
 def render_template(template: Template, variables: dict[str, Any]) -> Iterator[str]:
     """The text in parts, each made when it is asked for. The time that the caller takes is not the template's."""
-    length, deadline = 0, [time.monotonic() + MAX_SECONDS]
+    length = 0
+    deadline = [time.monotonic() + MAX_SECONDS]
     for part in template.generate({**variables, _DEADLINE: deadline}):
         paused = time.monotonic()
         yield part
@@ -51,6 +64,10 @@ def render_template(template: Template, variables: dict[str, Any]) -> Iterator[s
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        changes_own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return changes_own or super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time(context)
         return super().call(context, function, *map(_bounded, args), **kwargs)
@@ -59,11 +76,19 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_BITS:
-                raise TemplateError("it computes a huge number")
+                raise RunawayError("it computes a huge number")
         for repeated, times in ((left, right), (right, left)):
             if isinstance(repeated, str | list | tuple) and isinstance(times, int):
                 _check_length(len(repeated) * times)
         return super().call_binop(context, operator, left, right)
+
+
+def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _owned(node: Any) -> Any:
+    return _filtered(node, "own") if isinstance(node, nodes.List) else node
 
 
 @pass_context
@@ -81,12 +106,12 @@ def _bounded(value: Any) -> Any:
 
 def _check_time(context: Context) -> None:
     if time.monotonic() > context[_DEADLINE][0]:
-        raise TemplateError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        raise RunawayError(f"it ran for more than {MAX_SECONDS:g} seconds")
 
 
 def _check_length(length: int) -> None:
     if length > MAX_LENGTH:
-        raise TemplateError(f"it builds a value longer than {MAX_LENGTH:,}")
+        raise RunawayError(f"it builds a value longer than {MAX_LENGTH:,}")
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -1,8 +1,7 @@
 """Reading text that has not all arrived.
 
 A reader is written as if it had the whole text. It is a generator, and each step that it takes with `yield from` waits
-until enough has come to decide that step. So the result cannot depend on where the text was split, and no character
-is looked at more than a few times.
+until enough has come to decide that step. So the result cannot depend on where the text was split.
 """
 
 import re
@@ -22,44 +21,36 @@ class Scanner:
     """Text goes in through `feed`, and `read` takes it out. A step that meets the unexpected raises ValueError."""
 
     def __init__(self, read: "Callable[[Scanner], Reading[object]]") -> None:
+        self.text = ""  # all that has come
+        self.position = 0  # of the next character to read; a reader may set it back
         self.cut = False  # a limit ended the text, not its writer
-        self._text, self._at, self._fed, self._closed = "", 0, 0, False
-        self._record: list[str] | None = None
+        self._closed = False
         self._reading = read(self)
 
     def feed(self, new: str) -> None:
-        self._text, self._at, self._fed = self._text[self._at :] + new, 0, self._fed + len(new)
-        if self._record is not None:
-            self._record.append(new)
+        self.text += new
         next(self._reading, None)
 
     def close(self, cut: bool = False) -> None:
-        self._closed, self.cut = True, cut
+        self._closed = True
+        self.cut = cut
         next(self._reading, None)
-
-    @property
-    def position(self) -> int:
-        return self._fed - len(self._text) + self._at
 
     def unread(self, text: str) -> None:
         """Step back over `text`, which was the last to be read."""
-        if text:
-            self._text, self._at = text + self._text[self._at :], 0
+        self.position -= len(text)
 
-    def record(self) -> None:
-        self._record = [self._text[self._at :]]
-
-    def recorded(self) -> str:
-        """What has been read since `record`."""
-        text, self._record = "".join(self._record or ()), None
-        return text[: len(text) - len(self._text) + self._at]
+    def before(self, text: str) -> str:
+        """The character before `text`, which was the last to be read."""
+        start = self.position - len(text)
+        return self.text[start - 1] if start else ""
 
     def take(self, *options: str) -> Reading[str]:
         """The option that comes next, or "". None may begin another."""
         while True:
             for option in options:
-                if self._text.startswith(option, self._at):
-                    self._at += len(option)
+                if self.text.startswith(option, self.position):
+                    self.position += len(option)
                     return option
             if self._closed or not any(option.startswith(self._next(len(option))) for option in options):
                 return ""
@@ -77,56 +68,61 @@ class Scanner:
             return option
         raise ValueError(f"expected one of {options}")
 
+    def peek(self, *options: str) -> Reading[str]:
+        """What `accept` would return. Reads nothing."""
+        start = self.position
+        option = yield from self.accept(*options)
+        self.position = start
+        return option
+
     def ahead(self, *steps: tuple[str, ...]) -> Reading[bool]:
         """Whether an option of each step comes next, as far as the writer chose to go on. Reads nothing."""
-        passed, found = "", True
+        start = self.position
+        found = True
         for options in steps:
-            passed += yield from self.run(BLANK)
+            yield from self.run(BLANK)
             if not self._next(1):
                 found = not self.cut
                 break
-            option = yield from self.take(*options)
-            passed, found = passed + option, bool(option)
-            if not found:
+            if not (found := bool((yield from self.take(*options)))):
                 break
-        self.unread(passed)
+        self.position = start
         return found
 
-    def count(self, length: int) -> Reading[str]:
-        """So many characters, or all that are left."""
-        while len(text := self._next(length)) < length and not self._closed:
+    def upcoming(self) -> Reading[str]:
+        """The next character, or "" at the end. Reads nothing."""
+        while not self._next(1) and not self._closed:
             yield
-        self._at += len(text)
-        return text
+        return self._next(1)
 
     def run(self, characters: str) -> Reading[str]:
         """As many characters of a regex class as come next."""
-        pattern, parts = re.compile(characters + "*"), []
-        while match := pattern.match(self._text, self._at):
-            parts.append(match[0])
-            self._at = match.end()
+        pattern = re.compile(characters + "*")
+        start = self.position
+        while match := pattern.match(self.text, self.position):
+            self.position = match.end()
             if self._closed or self._next(1):
                 break
             yield
-        return "".join(parts)
+        return self.text[start : self.position]
 
-    def until(self, markers: tuple[str, ...], write: Write) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], write: Write = len) -> Reading[str]:
         """Write out all text up to the first marker, and return that; or "" if the text ends without one."""
         while True:
-            if match := _any_of(markers).search(self._text, self._at):
-                end, after = match.span()
+            start = self.position
+            if match := _any_of(markers).search(self.text, start):
+                end, self.position = match.span()
             else:
-                held = 0 if self._closed else max((beginning_at_end(self._text, m) for m in markers), default=0)
-                end = after = max(self._at, len(self._text) - held)
-            text, self._at = self._text[self._at : end], after
-            if text:
-                write(text)
+                held = 0 if self._closed else max((beginning_at_end(self.text, m) for m in markers), default=0)
+                end = self.position = max(start, len(self.text) - held)
+            if end > start:
+                write(self.text[start:end])
             if match or self._closed:
                 return match[0] if match else ""
             yield
 
     def _next(self, length: int) -> str:
-        return self._text[self._at : self._at + length]
+        return self.text[self.position : self.position + length]
 
 
 def read_whole(text: str, read: Callable[[Scanner], Reading[object]]) -> None:

@@ -54,7 +54,8 @@ class _Search:
     """Combines what `stated` finds in a schema and behind its `$ref`, `allOf`, `anyOf` and `oneOf`."""
 
     def __init__(self, root: Schema, stated: Callable[[Schema], Types]) -> None:
-        self._root, self._stated = root, stated
+        self._root = root
+        self._stated = stated
         self._found: dict[int, Types] = {}
 
     def __call__(self, schema: Any, depth: int = 0) -> Types:

@@ -9,12 +9,13 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from dotspec.chat.calls import CallRules
-from dotspec.chat.history import Messages, map_strings, shielded
+from dotspec.chat.history import Messages
 from dotspec.chat.messages import chosen_tools, clean_messages, clean_tools
-from dotspec.chat.program import EFFORTS, Program
+from dotspec.chat.program import EFFORTS, Program, Settings, TemplateRefusal
 from dotspec.chat.reply import ReplyForm
 from dotspec.errors import ContextError, RequestError
 from dotspec.options import whole_number
@@ -26,12 +27,13 @@ KEYWORDS = (  # of `render`, which `chat` takes beside the options
     "continue_final_message", "add_generation_prompt", "parse_special", "chat_template_kwargs",
 )  # fmt: skip
 _CUT = f"{SHIELD}:{SHIELD}"  # marks where a continued message ends
+_UNLIKE = "\x01"  # content that no message begins with
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
-    marks: tuple[int, ...]  # lengths of the prefixes that later prompts are likely to share; ascending, 1..len(tokens)
+    marks: tuple[int, ...]  # ends of messages where later prompts are likely to branch off; ascending, 1..len(tokens)
     form: ReplyForm
 
 
@@ -41,7 +43,8 @@ class ChatTemplate:
             sources = [override, *(metadata.get("tokenizer.chat_template" + name) for name in names)]
             return Program(next((source for source in sources if isinstance(source, str)), ""), tokenizer)
 
-        self._default, self._for_tools = program("", ".default"), program(".tool_use", "", ".default")
+        self._default = program("", ".default")
+        self._for_tools = program(".tool_use", "", ".default")
         self._tokenizer = tokenizer
 
     def render(
@@ -69,31 +72,36 @@ class ChatTemplate:
             parse_special=parse_special,
         )
         budget = None if thinking_budget is None else whole_number("thinking_budget", thinking_budget, 0)
-        if (
-            limit is not None and isinstance(messages, list | tuple) and len(messages) > limit
-        ):  # too many even to render
+        if continue_final_message and add_generation_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt cannot both be true.")
+        if limit is not None and isinstance(messages, list | tuple) and len(messages) > limit:
             raise ContextError(f"{len(messages):,} messages cannot fit a prompt of {limit:,} tokens. Send fewer.")
-        conversation, shown = clean_messages(messages), clean_tools(tools)
-        functions, required = chosen_tools(tool_choice, shown)
-        shown = shown if functions else []
-        program = self._for_tools if shown else self._default
-        if not parse_special:
-            conversation, shown = _shielded(program, conversation, shown)
-        settings = _settings(program, thinking, reasoning_effort, chat_template_kwargs) | {"tools": shown or None}
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(variables, Mapping) or "messages" in variables or "tools" in variables:
+            raise RequestError("Template variables must be a mapping, and cannot replace messages or tools.")
+        try:
+            conversation = clean_messages(messages)
+            offered = clean_tools(tools)
+            functions, required = chosen_tools(tool_choice, offered)
+            shown = offered if functions else []
+            program = self._for_tools if shown else self._default
+            if not parse_special:
+                conversation = program.shield.messages(conversation, continued=bool(continue_final_message))
+                shown = program.shield.strings(shown)
+                variables = program.shield.variables(variables)
+        except RecursionError:
+            raise RequestError("The messages or tools are nested too deeply.") from None
+        settings = _settings(program, thinking, reasoning_effort, variables)
         if add_generation_prompt is not None:
             settings["add_generation_prompt"] = add_generation_prompt
 
-        if continue_final_message:
-            if add_generation_prompt:
-                raise RequestError("continue_final_message and add_generation_prompt cannot both be true.")
-            text, form = _continuing(program, conversation, settings, limit)
-        else:
-            text, form = _beginning(program, conversation, settings, limit)
-        probes = []
-        for later in _later_conversations(conversation, shown):
-            with suppress(RequestError):  # a template that refuses a probe only costs a mark
-                probes.append(program.text(later, settings))
-        tokens, *others = self._tokenizer.prompts([text, *probes])
+        write = _continuing if continue_final_message else _beginning
+        text, form = write(program, conversation, shown, settings, limit)
+        later_texts = []
+        for later in _later_conversations(conversation[:-1] if continue_final_message else conversation, shown):
+            with suppress(TemplateRefusal):  # it only costs a mark
+                later_texts.append(program.text(later, shown, settings))
+        tokens, *others = self._tokenizer.prompts([text, *later_texts])
         if not tokens:
             raise RequestError("The chat template made an empty prompt of these messages.")
         marks = {_shared_length(tokens, other) for other in others}
@@ -101,9 +109,14 @@ class ChatTemplate:
         calls = None
         if functions:
             named = isinstance(tool_choice, Mapping) and tool_choice["type"] == "function"
-            parallel, narrowed = parallel_tool_calls is not False and not named, len(functions) < len(shown)
-            salt = hashlib.sha256(repr(tokens).encode()).hexdigest()
-            calls = CallRules(program.tool_form, functions, required, parallel, narrowed, salt)
+            calls = CallRules(
+                program.tool_form,
+                functions,
+                required,
+                parallel=parallel_tool_calls is not False and not named,
+                narrowed=len(functions) < len(shown),
+                salt=hashlib.sha256(repr(tokens).encode()).hexdigest(),
+            )
         form = replace(form, calls=calls, budget=budget if form.thinking else None)
         return ChatPrompt(tokens, tuple(sorted(marks - {0})), form)
 
@@ -114,17 +127,7 @@ def _check_flags(**flags: Any) -> None:
             raise RequestError(f"{name} must be True, False or None, not {reprlib.repr(value)}.")
 
 
-def _shielded(program: Program, messages: Messages, tools: Messages) -> tuple[Messages, Messages]:
-    try:
-        return shielded(messages, program.shield), map_strings(tools, program.shield)
-    except RecursionError:
-        raise RequestError("The messages or tools are nested too deeply.") from None
-
-
-def _settings(program: Program, thinking: bool | None, effort: Any, variables: Any) -> dict[str, Any]:
-    variables = {} if variables is None else variables
-    if not isinstance(variables, Mapping) or "messages" in variables or "tools" in variables:
-        raise RequestError("Template variables must be a mapping, and cannot replace messages or tools.")
+def _settings(program: Program, thinking: bool | None, effort: Any, variables: Mapping[str, Any]) -> Settings:
     settings = {"add_generation_prompt": True, **variables}
     if effort is not None:
         if effort not in ("none", *EFFORTS):
@@ -134,55 +137,69 @@ def _settings(program: Program, thinking: bool | None, effort: Any, variables: A
         thinking = settings.get("enable_thinking", effort != "none") if thinking is None else thinking
     if thinking is not None:
         settings["enable_thinking"] = thinking
-        settings.setdefault("thinking", thinking)  # DeepSeek's name for it
+        settings.setdefault("thinking", thinking)  # DeepSeek's and Granite's name for it
+    if program.reply_form.harmony and settings.get("enable_thinking") is False:
+        settings.setdefault("reasoning_effort", "low")
     return settings
 
 
 def _beginning(
-    program: Program, messages: Messages, settings: dict[str, Any], limit: int | None
+    program: Program, messages: Messages, tools: Messages, settings: Settings, limit: int | None
 ) -> tuple[str, ReplyForm]:
-    """The prompt for a new turn. An empty, closed block at its end is how templates switch thinking off."""
-    text = program.text(messages, settings, limit)
-    opened, closed = map(text.rstrip().endswith, program.thinking) if program.thinking else (False, False)
-    return text, ReplyForm(program.thinking, opened, closed)
+    """The prompt for a new turn. An empty, closed thought at its end is how templates switch thinking off."""
+    text = program.text(messages, tools, settings, limit)
+    form = program.reply_form
+    if not form.thinking:
+        return text, form
+    if form.harmony:  # its template has no such switch, and the end of any message looks like that of a thought
+        closed = settings.get("enable_thinking") is False and settings["add_generation_prompt"]
+        return text + "".join(form.thinking) * closed, replace(form, closed=closed)
+    opened, closed = map(text.rstrip().endswith, form.thinking)
+    return text, replace(form, opened=opened, closed=closed, unmarked=form.unmarked and not closed)
 
 
 def _continuing(
-    program: Program, messages: Messages, settings: dict[str, Any], limit: int | None
+    program: Program, messages: Messages, tools: Messages, settings: Settings, limit: int | None
 ) -> tuple[str, ReplyForm]:
     """The prompt that ends inside the last message: in its answer, or in its thinking if it has no more."""
     *earlier, last = messages
     if last["role"] != "assistant" or "tool_calls" in last:
         raise RequestError("continue_final_message needs a last message from the assistant, with no tool calls.")
-    answer, thought = last["content"], last.get("reasoning_content")
-    opener, closer = program.thinking or ("", "")
+    answer = last["content"]
+    thought = last.get("reasoning_content")
+    opener, closer = program.reply_form.thinking or ("", "")
     if answer.lstrip().startswith(opener) and closer not in answer:
-        answer, thought = "", answer.lstrip().removeprefix(opener)
+        thought = answer.lstrip().removeprefix(opener)
+        answer = ""
     if not answer and earlier:
-        text, form = _beginning(program, earlier, settings | {"add_generation_prompt": True}, limit)
-        if not (opener and isinstance(thought, str)) or form.closed:
+        text, form = _beginning(program, earlier, tools, settings | {"add_generation_prompt": True}, limit)
+        if not opener or thought is None or form.closed:
             return text, form
-        start = text if form.opened else f"{text}{opener}\n"
+        start = text if form.opened else text + opener + "\n" * (not form.harmony)
         return start + thought.lstrip("\n"), replace(form, opened=True, continued=bool(thought.strip()))
     messages = [*earlier, last | {"content": answer + _CUT}]
-    text, found, _ = program.text(messages, settings | {"add_generation_prompt": False}, limit).rpartition(_CUT)
+    text, found, _ = program.text(messages, tools, settings | {"add_generation_prompt": False}, limit).rpartition(_CUT)
     if not found:
         raise RequestError("The chat template leaves out the last message, so it cannot be continued.")
-    return text, ReplyForm(program.thinking, closed=True, continued=True)
+    return text, replace(program.reply_form, closed=True, continued=True)
 
 
 def _later_conversations(messages: Messages, tools: Messages) -> list[Messages]:
-    """Stand-ins for what may come next: another turn, a tool's result, and a new chat with the same preamble."""
-    later = [[*messages, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Why"}]]
+    """Stand-ins for what may come next: another turn, a tool's result, and another question after the same preamble.
+
+    Each parts from this conversation where a message begins, so no mark tells anything about the inside of one.
+    """
+    later = [[*messages, {"role": "assistant", "content": _UNLIKE}, {"role": "user", "content": _UNLIKE}]]
     if tools:
-        name, call_id = tools[0]["function"]["name"], "call_0000"
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {}}}
-        result = {"role": "tool", "tool_call_id": call_id, "name": name, "content": "Yes"}
+        call = {"id": "call_0000", "function": {"name": tools[0]["function"]["name"], "arguments": {}}}
+        result = {"role": "tool", "tool_call_id": "call_0000", "content": _UNLIKE}
         later.append([*messages, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
-    first = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
-    if first is not None and (tools or messages[0]["role"] == "system"):
-        question = "How" if messages[first]["content"].lstrip().startswith("W") else "Why"  # differs from the start
-        later.append([*messages[:first], {"role": "user", "content": question}])
+    # The first and the last of the messages with which a user opens: agents put their context before the question.
+    opening = takewhile(lambda message: message["role"] in ("system", "user"), messages)
+    questions = [i for i, message in enumerate(opening) if message["role"] == "user"]
+    for at in {*questions[:1], *questions[-1:]}:
+        if at or tools:
+            later.append([*messages[:at], {"role": "user", "content": _UNLIKE}])
     return later
 
 

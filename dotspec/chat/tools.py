@@ -1,239 +1,278 @@
-"""Tool calls, in the forms that templates teach a model to write.
+"""The forms in which models write tool calls, as data.
 
-    Qwen2/3    <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>
-    Qwen3.5    <tool_call><function=add><parameter=a>1</parameter></function></tool_call>
-    GLM        <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
-    Gemma 4    <|tool_call>call:add{a:1,unit:<|"|>cm<|"|>}<tool_call|>
-    Llama 3    {"name": "add", "parameters": {"a": 1}}
-    Mistral    [TOOL_CALLS]add[ARGS]{"a": 1}, or [TOOL_CALLS][{"name": "add", "arguments": {"a": 1}}]
-    DeepSeek   <calls begin><call begin>add<sep>{"a": 1}<call end><calls end>; V3 and R1 put the JSON in a fence
+A form is spelled as its template writes it. From that one spelling calls are read (call_reader.py), held to their
+schemas (constraints/tool_grammar.py), and written into a history whose template would drop them (`ToolForm.write`).
 
-The readers forgive a slip that leaves no doubt about the call. Each takes a JSON object in place of the arguments.
+    $name, $arguments    of the call
+    $key, $value         of one argument, in a form that has its own syntax for them
+    $id, $string         a label that means nothing here, and whether the value is a string
+    (?...)               a part that models may write, and dotspec does not
+
+Whitespace may vary, except around a value.
 """
 
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import takewhile
+from string import Template
 from typing import Any
 
-from dotspec.chat.calls import Calls, ToolForm
-from dotspec.chat.scanner import BLANK, Reading, Scanner, Write, read_whole
-from dotspec.chat.schemas import argument_types, typed
-from dotspec.chat.values import QUOTES, dump, escaping, read_items, read_string, read_value
-
-CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEPARATOR = (
-    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
-)
-_KEYS = [f"{q}{key}{q}" for key in ("name", "arguments", "parameters", "function", "type", "id") for q in "\"'"]
-_END_OF_CALL = ("</tool_call>", "<tool_call>")
+from dotspec.chat.values import GEMMA_QUOTE, dump
 
 
-def _read_name(scanner: Scanner) -> Reading[str]:
-    yield from scanner.run(BLANK)
-    return (yield from scanner.run(r"[^\n<>\[{]")).strip(" \t\r\"'")
+@dataclass(frozen=True)
+class ToolForm:
+    name: str
+    signs: tuple[str, ...]  # regexes that a template's source matches if it teaches this form
+    call: str
+    start: str = ""  # before a reply's first call
+    between: str = "\n"
+    end: str = ""
+    pair: str = ""  # one argument. Without it, the arguments are a JSON object.
+    brackets: str = ""  # around pairs that commas separate. Without them, pairs are tags around unquoted values.
+    quote: str = ""  # around a string that has no escapes
+    verbatim: tuple[str, str] | None = None  # may enclose a value between tags
+    prefix: str = r"functions\."  # a regex for what models put before a tool's name
+    call_id: str = ""  # the ids of past calls, if the model reads more into them than identity
+    preamble: str = "$text"  # what the assistant says before its calls
+    family: str = ""  # a model that was taught one form of a family may write another
+
+    @cached_property
+    def is_object(self) -> bool:
+        """A call is a JSON object with its name and arguments, which may come in any order."""
+        return '"$name",' in self.call
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """Where in a text a call may begin."""
+        tags = [tag for pattern in (self.start, self.call) for tag in takewhile(is_tag, pieces(pattern))]
+        return tuple(dict.fromkeys([*tags, pieces(written(self.start + self.call))[0]]))
+
+    @cached_property
+    def relatives(self) -> tuple["ToolForm", ...]:
+        return tuple(form for form in FORMS if form is not self and self.family and form.family == self.family)
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Functions' names and arguments, as the model would have written them."""
+        call = Template(written(self.call))
+        texts = [
+            call.substitute(name=function["name"], arguments=self._arguments(function["arguments"]), id=index)
+            for index, function in enumerate(calls)
+        ]
+        return written(self.start) + self.between.join(texts) + written(self.end)
+
+    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+        if not self.pair:
+            return dump(arguments)
+        pairs = [
+            Template(self.pair).substitute(key=key, value=self._value(value), string=dump(isinstance(value, str)))
+            for key, value in arguments.items()
+        ]
+        return ", ".join(pairs).join(self.brackets) if self.brackets else "".join(pairs)
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, str) and (self.quote or not self.brackets):
+            return self.quote + value + self.quote
+        return dump(value)
 
 
-def _read_arguments(scanner: Scanner, calls: Calls) -> Reading[None]:
-    """A JSON object, or a string that holds one."""
-    start = yield from scanner.expect("{", '"', "null")
-    if start == "{":
-        yield from read_items(scanner, calls.write, start)
-    elif start == '"' and (text := (yield from read_string(scanner, start))):
-        read_whole(text, lambda inner: _read_arguments(inner, calls))
-    else:
-        calls.write("{}")
+def written(pattern: str) -> str:
+    """A pattern without its optional parts."""
+    return re.sub(r"\(\?(?:[^()]|\([^()]*\))*\)", "", pattern)
 
 
-def _read_members(scanner: Scanner, calls: Calls, wrapped: bool = False) -> Reading[bool]:
-    """A call as JSON, after its opening brace and up to its closing one. True if it had arguments."""
-    found = False
-    while True:
-        key = (yield from scanner.expect(*_KEYS))[1:-1]
-        yield from scanner.expect(":")
-        if key in ("arguments", "parameters") and not found:
-            yield from _read_arguments(scanner, calls)
-            found = True
-        elif key == "function" and not (wrapped or found) and (yield from scanner.accept("{")):
-            found = yield from _read_members(scanner, calls, wrapped=True)
-            yield from scanner.expect("}")
-        elif key in ("name", "function"):
-            calls.begin((yield from read_string(scanner, (yield from scanner.expect(*QUOTES)))))
-        else:
-            yield from read_value(scanner, len, closer="}")
-        if not (yield from scanner.accept(",")):
-            return found
+@cache
+def pieces(pattern: str) -> tuple[str, ...]:
+    """The slots, tags, brackets and words of a pattern. Whitespace may come between any two."""
+    return tuple(re.findall(r"\$[a-z]+|\[[A-Z_]+\]|<[^\s<>$]*>?|[{}\[\]]|[^\s<${}\[\]()?]+", pattern))
 
 
-def _read_list(scanner: Scanner, calls: Calls) -> Reading[None]:
-    """Calls as JSON, after the opening bracket."""
-    while True:
-        yield from scanner.expect("{")
-        if not (yield from _read_members(scanner, calls)):
-            calls.write("{}")
-        yield from scanner.expect("}")
-        calls.end()
-        if not (yield from scanner.accept(",")):
-            yield from scanner.accept("]")
-            return
-
-
-def _close(scanner: Scanner, calls: Calls, closer: str, *openers: str) -> Reading[None]:
-    """A model may leave the closer out before its next call, or at the end of its reply."""
-    if not (yield from scanner.accept(closer)) and not (yield from scanner.ahead(openers)):
-        raise ValueError("the call was left open")
-    calls.end()
-
-
-def _read_unquoted(
-    scanner: Scanner,
-    calls: Calls,
-    opener: str,
-    key_closer: str,
-    read_text: Callable[[Write], Reading[None]],
-) -> Reading[None]:
-    """Arguments between tags, where a string is written as it is and anything else as JSON."""
-    if (yield from scanner.accept("{")):
-        return (yield from read_items(scanner, calls.write, "{"))
-    separator = ""
-    calls.write("{")
-    while (yield from scanner.accept(opener)):
-        key = (yield from scanner.run(r"[^<>\n]")).strip(" \"'")
-        yield from scanner.expect(key_closer)
-        calls.write(f"{separator}{dump(key)}: ")
-        separator, types = ", ", argument_types(calls.parameters, key)
-        if types == {str}:
-            calls.write('"')
-            yield from read_text(escaping(calls.write))
-            calls.write('"')
-        else:
-            parts: list[str] = []
-            yield from read_text(parts.append)
-            calls.write(typed("".join(parts), types))
-    calls.write("}")
-
-
-def _read_parameter(scanner: Scanner, calls: Calls, write: Write) -> Reading[None]:
-    """A tag ends the value only if the rest of a call follows it, so a value may hold any of them."""
-    yield from scanner.take("\n")
-    markers = ("\n</parameter>", "</parameter>", "\n</function>", "\n<parameter=")
-    while marker := (yield from scanner.until(markers, write)):
-        if marker.endswith("</parameter>"):
-            for follower in ([("<parameter=", "</tool_call>")], [("</function>",), (*_END_OF_CALL, "<function=")]):
-                if (yield from scanner.ahead(*follower)):
-                    return
-        else:  # </parameter> may have been left out
-            keys = tuple(f"{key}>" for key in calls.parameters.get("properties", ()))
-            if (yield from scanner.ahead(keys if marker == "\n<parameter=" else _END_OF_CALL)):
-                return scanner.unread(marker)
-        write(marker)
-    raise ValueError("a parameter was left open")
-
-
-def _read_qwen(scanner: Scanner, calls: Calls) -> Reading[None]:
-    """Models of either generation sometimes write the other's form."""
-    yield from scanner.take("<tool_call>")
-    fenced = yield from scanner.accept("```json")
-    start = yield from scanner.expect("<function=", "{", "[")
-    if start == "[":
-        yield from _read_list(scanner, calls)
-        yield from scanner.accept("</tool_call>")
-        return
-    if start == "{":
-        if not (yield from _read_members(scanner, calls)):
-            calls.write("{}")
-        yield from scanner.run(r"[\s}`]" if fenced else r"[\s}]")  # a brace too many or too few
-    else:
-        calls.begin((yield from _read_name(scanner)))
-        yield from scanner.expect(">")
-        yield from _read_unquoted(scanner, calls, "<parameter=", ">", partial(_read_parameter, scanner, calls))
-        if not (yield from scanner.accept("</function>")):
-            yield from scanner.expect("</tool_call>")
-            return calls.end()
-    yield from _close(scanner, calls, *_END_OF_CALL, "<function=")
-
-
-def _read_glm(scanner: Scanner, calls: Calls) -> Reading[None]:
-    def read_text(write: Write) -> Reading[None]:
-        yield from scanner.expect("<arg_value>")
-        while marker := (yield from scanner.until(("</arg_value>",), write)):
-            if (yield from scanner.ahead(("<arg_key>", *_END_OF_CALL))):
-                return
-            write(marker)
-        raise ValueError("a value was left open")
-
-    yield from scanner.expect("<tool_call>")
-    calls.begin((yield from _read_name(scanner)))
-    yield from _read_unquoted(scanner, calls, "<arg_key>", "</arg_key>", read_text)
-    yield from _close(scanner, calls, *_END_OF_CALL)
-
-
-def _read_gemma(scanner: Scanner, calls: Calls) -> Reading[None]:
-    yield from scanner.expect("<|tool_call>")
-    yield from scanner.accept("call:")
-    calls.begin((yield from _read_name(scanner)))
-    yield from _read_arguments(scanner, calls)
-    yield from _close(scanner, calls, "<tool_call|>", "<|tool_call>")
-
-
-def _read_llama(scanner: Scanner, calls: Calls) -> Reading[None]:
-    """Nothing need mark a call, so it takes a tool's name and its parameters to tell one from other JSON."""
-    yield from scanner.take("<|python_tag|>")
-    yield from scanner.expect("{")
-    if not (yield from _read_members(scanner, calls)):
-        raise ValueError("no parameters")
-    yield from scanner.expect("}")
-    calls.end()
-    yield from scanner.accept(";")
-
-
-def _read_mistral(scanner: Scanner, calls: Calls) -> Reading[None]:
-    yield from scanner.expect("[TOOL_CALLS]")
-    if (yield from scanner.accept("[")):
-        return (yield from _read_list(scanner, calls))
-    calls.begin((yield from _read_name(scanner)))
-    if (yield from scanner.accept("[CALL_ID]")):
-        yield from _read_name(scanner)
-    yield from scanner.accept("[ARGS]")
-    yield from _read_arguments(scanner, calls)
-    calls.end()
-
-
-def _read_deepseek(scanner: Scanner, calls: Calls) -> Reading[None]:
-    yield from scanner.take(CALLS_BEGIN)
-    yield from scanner.expect(CALL_BEGIN)
-    name = yield from _read_name(scanner)
-    yield from scanner.expect(SEPARATOR)
-    calls.begin((yield from _read_name(scanner)).removesuffix("```json") or name)  # V3 writes "function" first
-    yield from scanner.accept("```json")
-    yield from _read_arguments(scanner, calls)
-    yield from scanner.accept("```")
-    yield from _close(scanner, calls, CALL_END, CALL_BEGIN, CALLS_END)
-    yield from scanner.accept(CALLS_END)
-
-
-QWEN_JSON = ToolForm("qwen-json", ("<tool_call>",), _read_qwen)
-QWEN_XML = ToolForm("qwen-xml", ("<tool_call>", "<function="), _read_qwen)
-GLM = ToolForm("glm", ("<tool_call>",), _read_glm)
-GEMMA = ToolForm("gemma", ("<|tool_call>",), _read_gemma)
-LLAMA = ToolForm("llama", ("<|python_tag|>", "{"), _read_llama)
-MISTRAL = ToolForm("mistral", ("[TOOL_CALLS]",), _read_mistral)
-MISTRAL_LIST = ToolForm("mistral-list", ("[TOOL_CALLS]",), _read_mistral)
-DEEPSEEK = ToolForm("deepseek", (CALLS_BEGIN, CALL_BEGIN), _read_deepseek)
-DEEPSEEK_FENCED = ToolForm("deepseek-fenced", (CALLS_BEGIN, CALL_BEGIN), _read_deepseek)
-
-# The first form whose every sign is in a template's source is the one that it teaches.
-_SIGNS: list[tuple[Any, ...]] = [
-    (GEMMA, "<|tool_call>"),
-    (GLM, "<tool_call>", "<arg_key>"),
-    (None, "<tool_calls>"),
-    (QWEN_XML, "<tool_call>", "<function="),
-    (QWEN_JSON, "<tool_call>"),
-    (MISTRAL, "[TOOL_CALLS]", "[ARGS]"),
-    (MISTRAL_LIST, "[TOOL_CALLS]"),
-    (DEEPSEEK_FENCED, SEPARATOR, "```json"),
-    (DEEPSEEK, SEPARATOR),
-    (LLAMA, "ipython", '"parameters": '),
-]
+def is_tag(piece: str) -> bool:
+    return piece[0] in "<[" and len(piece) > 1
 
 
 def find_tool_form(template: str) -> ToolForm | None:
-    return next((form for form, *signs in _SIGNS if all(sign in template for sign in signs)), None)
+    """The first form whose every sign is in a template's source."""
+    return next((form for form in FORMS if form.signs and all(re.search(sign, template) for sign in form.signs)), None)
+
+
+def _listed(name: str, signs: tuple[str, ...], start: str, end: str = "", **more: Any) -> ToolForm:
+    """Calls as a JSON list."""
+    return ToolForm(name, signs, more.pop("call", _OBJECT), start + "[", ", ", "]" + end, **more)
+
+
+_OBJECT = '{"name": "$name", "arguments": $arguments}'
+_WITH_ID = '{"name": "$name", "arguments": $arguments(?, "id": "$id")}'
+
+_NO_INVOKE = r"(?s)\A(?!.*<invoke)"  # MiniMax-M3 has a form of its own inside the same tag
+
+QWEN_JSON = ToolForm("qwen-json", ("<tool_call>", _NO_INVOKE), f"<tool_call>\n{_OBJECT}\n</tool_call>", family="qwen")
+QWEN_XML = ToolForm(
+    "qwen-xml",
+    ("<tool_call>", "<function="),
+    "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
+    pair="<parameter=$key>\n$value\n</parameter>\n",
+    family="qwen",
+)
+GLM = ToolForm(
+    "glm",
+    ("<tool_call>", "<arg_key>"),
+    "<tool_call>$name\n$arguments</tool_call>",
+    pair="<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n",
+)
+GEMMA = ToolForm(
+    "gemma",
+    (r"<\|tool_call>",),
+    "<|tool_call>call:$name$arguments<tool_call|>",
+    between="",
+    pair="$key:$value",
+    brackets="{}",
+    quote=GEMMA_QUOTE,
+    prefix=r"functions\.|([\w-]+:)+",
+)
+LLAMA = ToolForm(
+    "llama",
+    ("ipython", '"parameters": '),
+    '{(?"type": "function", )"name": "$name", "parameters": $arguments}',
+    start="(?<|python_tag|>)",
+    end="(?;)",
+)
+MISTRAL = ToolForm(
+    "mistral",
+    (r"\[TOOL_CALLS\]", r"\[ARGS\]"),
+    "[TOOL_CALLS]$name(?[CALL_ID]$id)[ARGS]$arguments",
+    between="",
+    family="mistral",
+)
+MISTRAL_LIST = _listed("mistral-list", (r"\[TOOL_CALLS\]",), "[TOOL_CALLS] ", call=_WITH_ID, family="mistral")
+DEEPSEEK = ToolForm(
+    "deepseek",
+    ("<｜tool▁sep｜>",),
+    "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
+    start="<｜tool▁calls▁begin｜>",
+    between="",
+    end="<｜tool▁calls▁end｜>",
+    family="deepseek",
+)
+DEEPSEEK_FENCED = replace(
+    DEEPSEEK,
+    name="deepseek-fenced",
+    signs=("<｜tool▁sep｜>", "```json"),
+    call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
+    between="\n",
+)
+DSML = ToolForm(
+    "dsml",
+    ("｜DSML｜",),
+    '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>',
+    start="<｜DSML｜tool_calls>\n",
+    end="\n</｜DSML｜tool_calls>",
+    pair='<｜DSML｜parameter name="$key" string="$string">$value</｜DSML｜parameter>\n',
+)
+KIMI = ToolForm(
+    "kimi",
+    (r"<\|tool_calls_section_begin\|>",),
+    "<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+    start="<|tool_calls_section_begin|>",
+    between="",
+    end="<|tool_calls_section_end|>",
+    call_id="functions.$name:$id",
+)
+MINICPM = ToolForm(
+    "minicpm",
+    ("<function name=", "<param name="),
+    '<function name="$name">$arguments</function>',
+    pair='<param name="$key">$value</param>',
+    verbatim=("<![CDATA[", "]]>"),
+)
+LFM = ToolForm(
+    "lfm",
+    (r"<\|tool_call_start\|>|List of tools: ",),
+    "$name$arguments",
+    start="<|tool_call_start|>[",
+    between=", ",
+    end="]<|tool_call_end|>",
+    pair="$key=$value",
+    brackets="()",
+)
+HARMONY = ToolForm(
+    "harmony",
+    (r"<\|start\|>assistant", r"<\|channel\|>"),
+    " to=functions.$name(?<|channel|>$id(? json))(? <|constrain|> json)<|message|>$arguments",
+    start="(?<|channel|>commentary)",
+    between="",
+    preamble="<|channel|>commentary<|message|>$text<|end|><|start|>assistant",
+)
+
+FORMS = (
+    HARMONY,
+    GEMMA,
+    KIMI,
+    ToolForm(
+        "horizon",
+        (r"<ifm\|tool_call>",),
+        "<ifm|tool_call>$name\n$arguments</ifm|tool_call>",
+        start="<ifm|tool_calls>\n",
+        end="\n</ifm|tool_calls>",
+        pair="<ifm|arg_key>$key</ifm|arg_key>\n<ifm|arg_value>$value</ifm|arg_value>\n",
+    ),
+    MINICPM,
+    LFM,
+    replace(
+        DSML,
+        name="dsml-v3.2",
+        signs=("｜DSML｜", "function_calls>"),
+        start="<｜DSML｜function_calls>\n",
+        end="\n</｜DSML｜function_calls>",
+    ),
+    DSML,
+    ToolForm(
+        "minimax-m2",
+        ("<minimax:tool_call>",),
+        '<invoke name="$name">\n$arguments</invoke>',
+        start="<minimax:tool_call>\n",
+        end="\n</minimax:tool_call>",
+        pair='<parameter name="$key">$value</parameter>\n',
+    ),
+    ToolForm(
+        "seed",
+        ("<seed:tool_call>",),
+        "<seed:tool_call>\n<function=$name>\n$arguments</function>\n</seed:tool_call>",
+        pair="<parameter=$key>$value</parameter>\n",
+    ),
+    ToolForm(
+        "solar",
+        (r"<\|tool_call:begin\|>",),
+        "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>$arguments<|tool_call:end|>",
+        start="<|tool_calls|>",
+        between="",
+    ),
+    GLM,
+    _listed("apriel", (r"<tool_calls>\[",), "<tool_calls>", "</tool_calls>", call=_WITH_ID),
+    ToolForm("minimax-m1", ("<tool_calls>",), _OBJECT, start="<tool_calls>\n", end="\n</tool_calls>"),
+    QWEN_XML,
+    QWEN_JSON,
+    _listed("qwen-list", (), "<tool_call>\n", "\n</tool_call>", family="qwen"),
+    ToolForm("qwen-fenced", (), f"<tool_call>\n```json\n{_OBJECT}\n```\n</tool_call>", family="qwen"),
+    _listed("phi", (), "<|tool_call|>", "<|/tool_call|>", family="qwen"),  # its template teaches none
+    _listed("granite", (r"<\|tool_call\|>",), "<|tool_call|>"),
+    _listed("nemotron", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCALL>"),
+    _listed("firefunction", (r"functools\[",), " functools"),
+    _listed("apertus", (r"<\|tools_prefix\|>",), "<|tools_prefix|>", "<|tools_suffix|>", call='{"$name": $arguments}'),
+    _listed(
+        "cohere",
+        (r"<\|START_ACTION\|>",),
+        "<|START_ACTION|>",
+        "<|END_ACTION|>",
+        call='\n{"tool_call_id": "$id", "tool_name": "$name", "parameters": $arguments}\n',
+    ),
+    ToolForm("gigachat", (r"<\|function_call\|>",), "<|function_call|>" + _OBJECT, between=""),
+    ToolForm("functionary", ("<function=",), "<function=$name>$arguments</function>", between=""),
+    MISTRAL,
+    MISTRAL_LIST,
+    DEEPSEEK_FENCED,
+    DEEPSEEK,
+    LLAMA,
+)

@@ -10,7 +10,7 @@ from typing import Any
 
 from dotspec.chat.scanner import Reading, Scanner, Write
 
-MAX_DEPTH = 100
+MAX_DEPTH = 48  # a call must fit the server's limit on nesting when it comes back in a history
 GEMMA_QUOTE = '<|"|>'
 QUOTES = (GEMMA_QUOTE, '"', "'")
 
@@ -52,21 +52,23 @@ def read_value(scanner: Scanner, write: Write, depth: int = 0, closer: str = "")
             write(dump(load(word)))
 
 
-def read_items(scanner: Scanner, write: Write, opener: str, depth: int = 0) -> Reading[None]:
-    """The rest of an object or a list."""
+def read_items(scanner: Scanner, write: Write, opener: str, depth: int = 0, keyed: bool = False) -> Reading[None]:
+    """The rest of an object or a list. With `keyed`, parentheses hold an object too."""
     if depth >= MAX_DEPTH:
         raise ValueError("nested too deeply")
-    closer, separator = _CLOSERS[opener], ""
-    write("{" if opener == "{" else "[")
+    keyed |= opener == "{"
+    closer = _CLOSERS[opener]
+    separator = ""
+    write("{" if keyed else "[")
     while not (yield from scanner.accept(closer)):  # which allows a comma after the last
         write(separator)
-        if opener == "{":
+        if keyed:
             write(dump((yield from _read_key(scanner))) + ": ")
         yield from read_value(scanner, write, depth + 1, closer)
         if (yield from scanner.expect(",", closer)) == closer:
             break
         separator = ", "
-    write("}" if opener == "{" else "]")
+    write("}" if keyed else "]")
 
 
 def read_string(scanner: Scanner, quote: str) -> Reading[str]:
@@ -104,7 +106,8 @@ def _read_quoted(scanner: Scanner, write: Write, quote: str) -> Reading[None]:
 
 def _read_escape(scanner: Scanner) -> Reading[str]:
     """What follows a backslash. One that escapes nothing, as in a regex or a Windows path, stays."""
-    letter = yield from scanner.count(1)
+    letter = yield from scanner.upcoming()
+    scanner.position += len(letter)
     if length := _HEX_DIGITS.get(letter):
         digits = ""
         while len(digits) < length and (digit := (yield from scanner.take(*"0123456789abcdefABCDEF"))):

@@ -22,10 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from dotspec.chat.reply import ReplyForm
+from dotspec.chat.reply import HARMONY_ANSWER, ReplyForm
 from dotspec.chat.scanner import beginning_at_end
 from dotspec.constraints import numbers
 from dotspec.constraints.grammars import check, new_matcher
+from dotspec.constraints.header import HeaderMatcher
 from dotspec.constraints.token_table import BLANK, token_table
 from dotspec.constraints.tool_grammar import call_matcher
 from dotspec.errors import RequestError
@@ -81,6 +82,9 @@ class Constraint:
         self._matchers = {name: new_matcher(table.for_answers, name, source) for name, source in given.items()}
         if given and not self._grammar_mask().any() and not self._may_end:  # some faults show only in the first mask
             raise RequestError(f"No text that this model can write matches the {next(iter(given))}.")
+        if form.harmony and not (form.continued and form.closed):
+            header = tokenizer.encode_running(HARMONY_ANSWER)
+            self._matchers = {name: HeaderMatcher(each, header, tokenizer) for name, each in self._matchers.items()}
         if form.calls and required:
             self._matchers = {_CALLS: call_matcher(table.for_calls, form.calls, among_text=False)}
         elif form.calls and (given or _holds_calls(form)):
@@ -223,7 +227,8 @@ class Constraint:
     def _free_mask(self) -> np.ndarray | None:
         """With a budget, a model may not think a second time."""
         past = self.form.budget is not None and self._phase in (Phase.GAP, Phase.ANSWER)
-        barred = self._table.completing(_beginning(self._seen, self._opener), self._opener) if past else []
+        opener = self._opener.removesuffix(b"<|message|>")  # in Harmony the channel's name is the last choice
+        barred = self._table.completing(_beginning(self._seen, opener), opener) if past else []
         mask = self._grammar_mask()
         if not self._matchers:
             return self._without(barred)

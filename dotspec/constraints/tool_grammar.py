@@ -10,14 +10,13 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dotspec.chat import tools as forms
 from dotspec.chat.calls import CallRules
 from dotspec.chat.schemas import Schema, argument_types
-from dotspec.chat.values import GEMMA_QUOTE, dump
+from dotspec.chat.tools import ToolForm, pieces, written
+from dotspec.chat.values import dump
 from dotspec.constraints.budget import LimitError
 from dotspec.constraints.grammars import embedded, import_llguidance, new_matcher
 from dotspec.constraints.schema_size import DEFS
@@ -25,9 +24,19 @@ from dotspec.errors import RequestError
 
 _ANY_ARGUMENTS: Schema = {"type": "object"}
 _NO_ARGUMENTS: Schema = {"additionalProperties": False}
-_COMMA = 'comma::_ : "" %if is_zeros(_)\n  | "," %if not(is_zeros(_))'  # before each of Gemma's pairs but the first
+_COMMA = 'comma::_ : "" %if is_zeros(_)\n  | /, ?/ %if not(is_zeros(_))'  # before each pair but the first
+_SPACE = r"[ \t\n]{0,8}"
+_TRANSLATED = {  # from a form's pattern to a regex
+    "$id": "[A-Za-z0-9_-]{1,32}",
+    "$string": "(true|false)",
+    "(?": "(",
+    ")": ")?",
+    "{": r"\{" + _SPACE,
+    "}": _SPACE + r"\}",
+    '"parameters"': '"(parameters|arguments)"',
+}
 _DEEPEST = 16  # levels of Gemma's syntax; below them a value is JSON
-_KEY = r"[^\s<>:=,{}\"']+"  # that every reader takes bare
+_KEY = r"[^\s<>:=,{}()\[\"']+"  # that every reader takes bare
 _DAY = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _FORMATS = {
@@ -39,66 +48,6 @@ _FORMATS = {
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*",
 }
 _OTHER_FORMATS = ("duration", "hostname", "ipv4", "ipv6")  # that llguidance enforces, in JSON
-
-
-@dataclass(frozen=True)
-class _Pairs:
-    """A form's own syntax for arguments."""
-
-    key: str  # a pattern around NAME
-    end: str  # of a value
-    early_end: str  # a pattern for all that its reader would take for the end of a string
-
-
-@dataclass(frozen=True)
-class _Spelling:
-    """Patterns, in which a space allows a little whitespace: lead, trigger, head, arguments, tail, closing."""
-
-    trigger: str  # in free text, a call must follow this
-    head: str
-    tail: str = ""
-    pairs: _Pairs | None = None
-    lead: str = ""
-    between: str | None = None  # calls that share a trigger
-    closing: str = ""
-    barred: str = ""  # from free text: other ways into a call that the reader would forgive
-
-
-_XML = _Pairs(
-    r" <parameter=NAME>\n",
-    "\n</parameter>",
-    r"\n</parameter>|\n<parameter=|\n</function>\s*</?tool_call>|</parameter>\s*(<parameter=|</function>|</tool_call>)",
-)
-_GLM = _Pairs(" <arg_key>NAME</arg_key> <arg_value>", "</arg_value>", "</arg_value>")
-_GEMMA = _Pairs("NAME:", GEMMA_QUOTE, re.escape(GEMMA_QUOTE))
-_JSON_HEAD = ' "name": "NAME", "arguments": '
-_ID = "[A-Za-z0-9]{9}"
-_DEEPSEEK: dict[str, Any] = {
-    "lead": forms.CALLS_BEGIN, "trigger": forms.CALL_BEGIN, "between": f" {forms.CALL_BEGIN}",
-    "closing": forms.CALLS_END,
-}  # fmt: skip
-_SPELLINGS = {
-    forms.QWEN_JSON: _Spelling(r"<tool_call> \{", _JSON_HEAD, r" \} </tool_call>", barred=r"<tool_call>\s*[<\[`]"),
-    forms.QWEN_XML: _Spelling(
-        "<function=", "NAME>", " </function> </tool_call>", _XML, "<tool_call> ", barred=r"<tool_call>\s*[{\[`]"
-    ),
-    forms.GLM: _Spelling("<tool_call>", " NAME", " </tool_call>", _GLM),
-    forms.GEMMA: _Spelling(r"<\|tool_call>", "call:NAME", r"<tool_call\|>", _GEMMA),
-    forms.LLAMA: _Spelling(r'\{ ("type": "function", )?"name": "NAME", "(parameters|arguments)":', " ", r" \}"),
-    forms.MISTRAL: _Spelling(r"\[TOOL_CALLS\]", rf"NAME(\[CALL_ID\]{_ID})?\[ARGS\]"),
-    forms.MISTRAL_LIST: _Spelling(
-        r"\[TOOL_CALLS\] \[",
-        rf" \{{{_JSON_HEAD}",
-        rf'(, "id": "{_ID}")? \}}',
-        between=",",
-        closing=r" \]",
-        barred=r"\[TOOL_CALLS\]\s*[^\s\[]",
-    ),
-    forms.DEEPSEEK: _Spelling(head=f"NAME{forms.SEPARATOR}", tail=forms.CALL_END, **_DEEPSEEK),
-    forms.DEEPSEEK_FENCED: _Spelling(
-        head=rf"function{forms.SEPARATOR}NAME\n```json\n", tail=f" ```{forms.CALL_END}", **_DEEPSEEK
-    ),
-}
 
 
 def call_matcher(tokens: Any, rules: CallRules, among_text: bool) -> Any:
@@ -147,43 +96,54 @@ class _Grammar:
     """`tools` has each tool's schema, and whether to try the form's own syntax. Methods return Lark expressions."""
 
     def __init__(self, rules: CallRules, tools: Mapping[str, tuple[Schema, bool]], among_text: bool) -> None:
-        self._spelling = spelling = _SPELLINGS[rules.form]
-        self._lines = [_COMMA] if spelling.pairs is _GEMMA else []
+        self._form = form = rules.form
+        self._lines = [_COMMA] if form.brackets else []
         self._names: dict[object, str] = {}
         self._depth = 0
+        lead, trigger, head = _cut_opening(form)
+        tail = form.call.partition("$arguments")[2]
+        if form.pair and not form.brackets:  # the pairs bring their own whitespace
+            head = head.rstrip()
+            tail = " " + tail
         triggered: dict[str, list[str]] = {}
         for name, (schema, native) in tools.items():
-            arguments = self._arguments(schema, native)
-            call = self._rule(f"{self._token(spelling.head, dump(name))} {arguments} {self._token(spelling.tail)}")
-            triggered.setdefault(_terminal(spelling.trigger, dump(name)), []).append(call)
+            call = self._rule(f"{self._token(head, dump(name))} {self._arguments(schema, native)} {self._token(tail)}")
+            triggered.setdefault(_terminal(trigger, dump(name)), []).append(call)
+
+        listed = bool(written(form.start))  # the calls of a reply share one trigger
+        again = form.between + (lead + trigger).removeprefix(form.start)
         groups = []
-        for trigger, calls in triggered.items():
+        for opening, calls in triggered.items():
             call = self._rule(" | ".join(calls))
-            more = f"({self._token(spelling.between)} {call})*" if spelling.between and rules.parallel else ""
+            more = f"({self._token(again)} {call})*" if listed and rules.parallel else ""
             if among_text:
-                opening = self._rule(f"TEXT {trigger}", "[lazy]")
+                opening = self._rule(f"TEXT {opening}", "[lazy]")
             else:
-                opening = self._lexeme(f"{_terminal(spelling.lead)} {trigger}")
-            groups.append(f"{opening} {call} {more} {self._token(spelling.closing)}")
+                opening = self._lexeme(f"{_terminal(lead)} {opening}")
+            groups.append(f"{opening} {call} {more} {self._token(form.end)}")
         group = self._rule(" | ".join(groups))
         if among_text:
             start = f"{group}* TEXT"
-            self._lines.append(f"TEXT: {_without(spelling.barred) if spelling.barred else '/(?s:.*)/'}")
+            self._lines.append(f"TEXT: {_without(list(map(_entry, form.relatives)))}")
         else:
-            start = f"({group} {self._token(' ')}){'+' if rules.parallel and not spelling.between else ''}"
+            start = f"({group} {self._token(' ')}){'+' if rules.parallel and not listed else ''}"
         # Left to itself, llguidance would allow only one way to cut fixed text into tokens.
         self.text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
 
     def _arguments(self, schema: Schema, native: bool) -> str:
-        self._root, pairs = schema, self._spelling.pairs
-        if pairs and native:
+        self._root = schema
+        if self._form.pair and native:
             with suppress(_TooRich):
-                return self._pairs(pairs, _keywords(schema))
-        return f"{self._token(' ') if pairs else ''} {self._rule('%json ' + json.dumps(schema))}"
+                return self._pairs(_keywords(schema))
+        arguments = self._rule("%json " + json.dumps(schema))
+        if self._form.brackets == "()":
+            return f'"(" {arguments} ")"'
+        return f"{self._token(' ') if self._form.pair else ''} {arguments}"
 
-    def _pairs(self, pairs: _Pairs, schema: Schema) -> str:
+    def _pairs(self, schema: Schema) -> str:
         """A rule's parameter has a bit for each key that has come, and one for all keys that the schema leaves open."""
-        properties, required = schema.get("properties", {}), schema.get("required", [])
+        properties = schema.get("properties", {})
+        required = schema.get("required", [])
         if (
             schema.keys() - {"type", "properties", "required", "additionalProperties"}
             or not (isinstance(properties, Mapping) and isinstance(required, list) and len(properties) < 64)
@@ -192,42 +152,54 @@ class _Grammar:
         ):
             raise _TooRich
         keys = sorted(properties, key=lambda key: key not in required)
-        members = [(dump(key), self._value(pairs, properties[key], key)) for key in keys]
+        members = [(dump(key), self._value(properties[key], key)) for key in keys]
         if (others := schema.get("additionalProperties", not properties)) is not False:
             unnamed = f"(/{_KEY}/ & ~({' | '.join(map(dump, keys))}))" if keys else f"/{_KEY}/"
-            members.append((unnamed, self._value(pairs, others, "")))
-        name, comma = f"pairs_{len(self._lines)}", "comma::_" if pairs is _GEMMA else ""
+            members.append((unnamed, self._value(others, "")))
+        name = f"pairs_{len(self._lines)}"
         self._lines.append("")  # keeps the name
+        brackets = self._form.brackets
+        before_key, _, after_key = self._form.pair.partition("$value")[0].partition("$key")
+        exact = after_key.endswith("\n")  # further whitespace would be part of the value
         options = ['""' + (f" %if is_ones([0:{len(set(required))}])" if required else "")]
         for bit, (key, value) in enumerate(members):
+            pair = f"{_terminal(' ' * (not brackets) + before_key)} {key} {_terminal(after_key.rstrip())}"
+            pair = self._lexeme(pair + ' "\\n"' * exact)
             once = f" %if bit_clear({bit})" if bit < len(keys) else ""
-            options.append(f"{comma} {self._token(pairs.key, key)} {value} {name}::set_bit({bit}){once}")
+            options.append(f"{'comma::_' if brackets else ''} {pair} {value} {name}::set_bit({bit}){once}")
         self._lines.append(f"{name}::_ : " + "\n  | ".join(options))
         body = f"{name}::0x0" if members else '""'
-        return self._rule(f'"{{" {body} "}}"' if comma else body)
+        return self._rule(f'"{brackets[0]}" {body} "{brackets[1]}"' if brackets else body)
 
-    def _value(self, pairs: _Pairs, schema: Any, key: str) -> str:
-        if pairs is _GEMMA:
+    def _value(self, schema: Any, key: str) -> str:
+        if self._form.quote:
             return self._quoted(schema)
-        end, options = self._lexeme(dump(pairs.end)), []
-        branches, types = self._branches(schema), argument_types(self._root, key)
+        branches = self._branches(schema)
+        words = list(filter(None, map(_python_words, branches)))
+        if self._form.brackets:
+            return self._rule(" | ".join([self._json(schema), *words]))
+        end = self._lexeme(dump(_value_end(self._form)))
+        options = [self._lexeme(f"{word} {end}") for word in words]
+        types = argument_types(self._root, key)
         if types and str not in types:
             options.append(f"{self._json(schema)} {end}")
         elif len(branches) > 1 and any(len(branch) > 1 and branch.get("type") != "string" for branch in branches):
             raise _TooRich  # a string could read as a number that the schema forbids
-        for branch in branches:
-            if words := _python_words(branch):
-                options.append(self._lexeme(f"{words} {end}"))
-            if not types or str in types:
-                options.append(self._unquoted(pairs, branch, end))
+        else:
+            options += [self._unquoted(branch, end) for branch in branches]
         return self._rule(" | ".join(options))
 
-    def _unquoted(self, pairs: _Pairs, branch: Schema, end: str) -> str:
+    def _unquoted(self, branch: Schema, end: str) -> str:
         if (choices := _choices(branch)) is not None:
             return self._lexeme(f"({' | '.join(dump(c if isinstance(c, str) else dump(c)) for c in choices)}) {end}")
-        if branch.get("type", "string") == "string":
-            return self._rule(f"({_string(branch, pairs)}) {end}", "[lazy]")
-        return f"{self._json(branch)} {end}"
+        if branch.get("type", "string") != "string":
+            return f"{self._json(branch)} {end}"
+        plain = self._rule(f"({_string(branch, _early_ends(self._form))}) {end}", "[lazy]")
+        if not self._form.verbatim:
+            return plain
+        opener, closer = self._form.verbatim
+        inside = _string(branch, [closer + _value_end(self._form)])
+        return f"{plain} | {self._rule(f'{dump(opener)} ({inside}) {dump(closer)} {end}', '[lazy]')}"
 
     def _quoted(self, schema: Any) -> str:
         """Gemma's syntax nests, so a schema may lead back to its own rule."""
@@ -243,18 +215,19 @@ class _Grammar:
         return self._names[identity]
 
     def _quoted_branch(self, branch: Schema) -> str:
-        quote, kind = dump(GEMMA_QUOTE), branch.get("type")
+        quote = self._form.quote
+        kind = branch.get("type")
         try:
             if (choices := _choices(branch)) is not None:
-                texts = [GEMMA_QUOTE + c + GEMMA_QUOTE if isinstance(c, str) else dump(c) for c in choices]
+                texts = [quote + c + quote if isinstance(c, str) else dump(c) for c in choices]
                 return self._lexeme(" | ".join(map(dump, texts)))
             if not branch:
                 kinds = ["string", "number", "boolean", "null", "array", "object"]
                 return self._quoted({"type": kinds})
             if kind == "string":
-                return self._rule(f"{quote} ({_string(branch, _GEMMA)}) {quote}", "[lazy]")
+                return self._rule(f"{dump(quote)} ({_string(branch, [quote])}) {dump(quote)}", "[lazy]")
             if kind == "object":
-                return self._pairs(_GEMMA, branch)
+                return self._pairs(branch)
             if kind == "array" and branch.keys() <= {"type", "items"}:
                 item = self._quoted(branch.get("items", True))
                 return f'"[" ({item} ("," {item})*)? "]"'
@@ -315,31 +288,79 @@ def _python_words(schema: Schema) -> str:
     return "/None/" if schema == {"type": "null"} else "/True|False/" if schema == {"type": "boolean"} else ""
 
 
-def _string(schema: Schema, pairs: _Pairs) -> str:
-    """A string without its quotes, for a lexeme that stops at the first `pairs.end`."""
-    low, high, kind = schema.get("minLength", 0), schema.get("maxLength"), schema.get("format", "")
+def _string(schema: Schema, ends: list[str]) -> str:
+    """A string without its quotes. `ends` are patterns for what its reader would take for its end, the usual first."""
+    low = schema.get("minLength", 0)
+    high = schema.get("maxLength")
+    kind = schema.get("format", "")
     pattern = schema.get("pattern", "")
     plain = type(low) is int and type(high) in (int, type(None)) and isinstance(pattern, str) and isinstance(kind, str)
     if not plain or kind in _OTHER_FORMATS or schema.keys() - {"type", "minLength", "maxLength", "pattern", "format"}:
         raise _TooRich
     regex = partial(import_llguidance().regex_to_lark, use_ascii="dw")
     parts = [f"/{regex(_FORMATS[kind])}/"] if kind in _FORMATS else []
-    starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
+    at_start = pattern.startswith("^")
+    at_end = pattern.endswith("$") and not pattern.endswith(r"\$")
     if pattern:  # it may match anywhere, unless it is anchored
-        inner = regex(pattern[starts : len(pattern) - ends])
-        parts.append(f"/{'' if starts else '(?s:.*)'}(?:{inner}){'' if ends else '(?s:.*)'}/")
+        inner = regex(pattern[at_start : len(pattern) - at_end])
+        parts.append(f"/{'' if at_start else '(?s:.*)'}(?:{inner}){'' if at_end else '(?s:.*)'}/")
     # llguidance cannot afford a negation beside an upper bound. There a first character stands for the whole end.
     if high is not None:
-        return " & ".join([*parts, f"/[^{regex(pairs.end[0])}]{{{low}}}(?s:.{{0,{high - low}}})/"])
-    if kind not in _FORMATS and not (starts and ends):
-        parts.append(_without(pairs.early_end))
+        return " & ".join([*parts, f"/[^{regex(re.escape(ends[0][0]))}]{{{low}}}(?s:.{{0,{high - low}}})/"])
+    if kind not in _FORMATS and not (at_start and at_end):
+        parts.append(_without([_regex(end, exact="\n") for end in ends]))
     return " & ".join([*parts, f"/(?s:.{{{low},}})/"] if low else parts)
 
 
-def _without(pattern: str) -> str:
-    return f"/(?s:.*)/ & ~{_terminal(f'(?s:.*)(?:{pattern})(?s:.*)')}"
+# From a form's spelling to the grammar's terminals
+
+
+def _cut_opening(form: ToolForm) -> tuple[str, str, str]:
+    """All before a first call's arguments, in three parts. In free text, a call must follow the middle one."""
+    opening = form.start + form.call.partition("$arguments")[0]
+    if form.openers[-1] == "{":  # nothing marks the call, so it takes its name and the key of its arguments
+        return form.start, opening.removeprefix(form.start).rstrip(), " "
+    end = opening.index("{") + 1 if form.is_object else opening.index("$")
+    start = max(opening.rfind(opener, 0, end) for opener in form.openers)
+    return opening[:start], opening[start:end], " " * form.is_object + opening[end:]
+
+
+def _entry(form: ToolForm) -> str:
+    """A regex for the beginning of a call. Free text must not hold a relative's, which the reader would take."""
+    _, trigger, head = _cut_opening(form)
+    return _regex(trigger) + (r"\s*\w" if head.startswith("$name") else "")
+
+
+def _value_end(form: ToolForm) -> str:
+    return form.pair.partition("$value")[2].rstrip()
+
+
+def _early_ends(form: ToolForm) -> list[str]:
+    """Whatever the reader could take for the end of an unquoted value, or for the start of an enclosed one."""
+    end = _value_end(form)
+    if not end.startswith("\n"):
+        return [end, *(form.verbatim or ())[:1]]
+    opener = pieces(form.pair)[0]
+    first, *later = pieces(form.call.partition("$arguments")[2])
+    closed = [f"{end.lstrip()} {tag}" for tag in (opener, first, *later)]
+    return [end, *closed, f"\n{opener}", *(f"\n{first} {tag}" for tag in (*later, *form.openers))]
+
+
+def _without(regexes: list[str]) -> str:
+    return f"/(?s:.*)/ & ~/(?s:.*)(?:{'|'.join(regexes)})(?s:.*)/" if regexes else "/(?s:.*)/"
 
 
 def _terminal(pattern: str, name: str = "") -> str:
-    parts = [part.replace("/", r"\/").replace(" ", r"[ \t\n]{0,4}") for part in pattern.split("NAME")]
-    return f" {name} ".join(f"/{part}/" if part else "" for part in parts)
+    return f" {name} ".join(f"/{_regex(part)}/" if part else "" for part in pattern.split("$name"))
+
+
+def _regex(pattern: str, exact: str = "") -> str:
+    """Whitespace in a pattern allows a little of any kind, unless it is `exact`."""
+
+    def translate(match: re.Match[str]) -> str:
+        text = match[0]
+        if text.isspace():
+            return r"\n" if text == exact else _SPACE
+        return _TRANSLATED.get(text, "\\" + text)
+
+    return re.sub(r'\s+|\$[a-z]+|\(\?|"parameters"|[][(){}|./]', translate, pattern)

@@ -10,10 +10,13 @@ from typing import Any
 
 from fastapi import Request
 
+from dotspec.chat.messages import without_surrogates
 from dotspec.server.errors import ApiError
 from dotspec.server.limits import MAX_NESTING
 
 Json = dict[str, Any]
+
+_HISTORY = ("messages", "system", "input", "instructions")  # an agent sends these again on every turn
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -32,6 +35,8 @@ def parse_body(body: bytes) -> Json:
     too_deep = ApiError(f"The request is nested more than {MAX_NESTING} levels deep.")
     try:
         fields = json.loads(body, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
+        if isinstance(fields, dict):
+            fields |= {name: without_surrogates(fields[name]) for name in _HISTORY if name in fields}
         json.dumps(fields, ensure_ascii=False).encode()
     except RecursionError:
         raise too_deep from None

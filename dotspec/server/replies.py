@@ -80,7 +80,6 @@ class Block:
     kind: str  # "thinking", "text" or "call"
     name: str = ""  # a call's
     text: str = ""  # of a call, its arguments as JSON
-    broken: bool = False  # a call that was cut short or malformed
     id: str = field(default_factory=lambda: new_id(""))
 
 
@@ -91,10 +90,11 @@ class BlockReply(Reply):
         super().__init__(body, call, service)
         self.blocks: list[Block] = []
         self._open: Block | None = None
+        self._pieces: list[str] = []  # of the arguments of a call under way
 
     def events(self, index: int, chunk: Chunk) -> Events:
         deltas = list(chunk.call_deltas)
-        while deltas and self._open and self._open.kind == "call":  # a call under way comes before what follows it
+        while deltas and self._pieces:  # a call under way comes before what follows it
             yield from self._call(deltas.pop(0))
         for kind, text in ("thinking", chunk.reasoning), ("text", chunk.text):
             if text:
@@ -113,10 +113,14 @@ class BlockReply(Reply):
         return self.summary()
 
     def _call(self, delta: CallDelta) -> Events:
-        yield from self._write("call", delta.arguments, delta.name)
-        if delta.state != "open":
-            self.blocks[-1].broken = delta.state == "broken"
+        """A call is sent only once it is whole. Clients run any call that a stream begins, even one that breaks off."""
+        self._pieces.append(delta.arguments)
+        if delta.state == "whole":
+            for piece in self._pieces:
+                yield from self._write("call", piece, delta.name)
             yield from self._close()
+        if delta.state != "open":
+            self._pieces = []
 
     def _write(self, kind: str, text: str, name: str = "") -> Events:
         if not self._open or self._open.kind != kind:

@@ -5,12 +5,22 @@ from hypothesis import strategies as st
 from dotspec.chat import Reply, ReplyForm
 from dotspec.chat.calls import CallRules
 from dotspec.chat.tools import QWEN_JSON
+from dotspec.errors import RequestError
 from dotspec.tokenizer import Tokenizer
 from tests.fixtures.vocabularies import THINK, byte_level
 
 TOKENIZER = Tokenizer(byte_level(["abc", "\n\n", "</", ">\n"], user=THINK, padding=2))
 OPTIONAL, OPENED = ReplyForm(THINK), ReplyForm(THINK, opened=True)
 GEMMA = ReplyForm(("<|channel>thought", "<channel|>"))
+CLOSED, UNMARKED = ReplyForm(THINK, closed=True), ReplyForm(THINK, unmarked=True)
+GRANITE = ReplyForm(THINK, answer=("<response>", "</response>"))
+NAMED = [
+    "They open with <think>\nand close with </think>\nlater.",
+    "The tag is this.\n<think>\nIt opens a thought.",
+    "<think> is the tag.",
+    "It ends with </think>",
+    "So:\n```\n<think>\nhm\n</think>\n```",
+]
 RULES = CallRules(QWEN_JSON, {"f": {}})
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 
@@ -60,6 +70,14 @@ def test_raw_text_is_the_decoded_tokens_even_with_invalid_bytes(tokens):
         (OPENED, "cut off </thi", "", "cut off </thi"),
         (ReplyForm(THINK, opened=True, trim_answer=False), "hm</think> Yes", " Yes", "hm"),
         (GEMMA, "<|channel>thought\nhm\n<channel|>Yes", "Yes", "hm"),
+        *[(form, named, named, "") for form in (CLOSED, OPTIONAL) for named in NAMED],
+        (OPENED, "End with `</think>`.\n</think>\nYes", "Yes", "End with `</think>`."),
+        (OPTIONAL, "<think> hm </think> Yes", "Yes", "hm"),
+        (UNMARKED, "Hm, add.\n</think>\n\nFour.", "Four.", "Hm, add."),
+        (UNMARKED, "<think>Hm</think>Four.", "Four.", "Hm"),
+        *[(UNMARKED, answer, answer, "") for answer in ("Four.", *NAMED)],
+        (GRANITE, "<think>hm</think><response>a</response> b</response>", "a</response> b", "hm"),
+        (GRANITE, "<response>a</response>", "<response>a</response>", ""),
         (ReplyForm(), "<think>a</think>", "<think>a</think>", ""),
     ],
 )
@@ -89,6 +107,16 @@ def test_long_stops_are_held_and_released_in_one_piece():
     assert read(TOKENIZER.encode(written + "b"), ReplyForm(), stops)[0].text == "a" * 1000
 
 
+def test_too_many_stops_are_refused():
+    with pytest.raises(RequestError, match="1,024"):
+        Reply(TOKENIZER, stop=list(map(str, range(1025))))
+
+
+def test_a_later_thought_that_is_cut_off_stays_out_of_the_answer():
+    reply, _ = read(TOKENIZER.encode("Yes.\n<think>\nOr"), CLOSED, cut=True)
+    assert (reply.text, reply.reasoning) == ("Yes.\n", "Or")
+
+
 def test_stops_spare_the_thinking():
     reply, _ = read(TOKENIZER.encode("a.b\n</think>\n\nYes. No"), OPENED, [".", "\n"])
     assert (reply.text, reply.reasoning) == ("Yes", "a.b")
@@ -110,6 +138,7 @@ CALL = '<tool_call>{"name": "f"}</tool_call>'
     [
         (f"Hm.\n\n{CALL}\n{CALL}\n", False, 2, "Hm."),
         (f"Say {CALL} or\n{CALL}", False, 1, f"Say {CALL} or"),
+        (f"Hm.\n```\n{CALL}", False, 0, f"Hm.\n```\n{CALL}"),
         (f"Hm. {CALL}", True, 0, f"Hm. {CALL}"),
         (f"Hm. {CALL} No.", False, 0, f"Hm. {CALL} No."),
         (f"Hm. {CALL}\n</think>", False, 0, f"Hm. {CALL}"),

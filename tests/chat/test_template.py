@@ -6,6 +6,7 @@ from dotspec.chat import ChatTemplate, ReplyForm, sandbox
 from dotspec.chat import tools as forms
 from dotspec.errors import ContextError, RequestError
 from dotspec.tokenizer import Tokenizer
+from tests.chat.writing import SEPARATOR
 from tests.fixtures.vocabularies import THINK, byte_level, gemma4, sentencepiece
 
 TOKENIZER = Tokenizer(byte_level(["\n\n"], user=THINK))
@@ -49,7 +50,7 @@ def test_messages_are_brought_into_one_shape_and_left_unchanged():
     ]
     before = copy.deepcopy(messages)
     assert text(THINKER, messages).startswith(
-        "<|im_start|>system\nBe brief<|im_end|><|im_start|>user\nab<|im_end|>"
+        "<|im_start|>system\nBe brief<|im_end|><|im_start|>user\na\nb<|im_end|>"
         "<|im_start|>assistant\n<think>\n\n</think>a=1<|im_end|>"
     )
     assert messages == before
@@ -70,7 +71,8 @@ def test_messages_are_brought_into_one_shape_and_left_unchanged():
         ([say("user", "\ud800")], "surrogate"),
         ([say("assistant", tool_calls=3)], "must be a list"),
         ([say("assistant", tool_calls=[{}])], "with a name"),
-        ([say("assistant", tool_calls=[{"function": {"name": "f", "arguments": []}}])], "JSON object"),
+        ([say("assistant", tool_calls=["f"])], "must be a mapping"),
+        ([say("user"), say("tool"), say("assistant"), say("user", [{"type": "image_url"}])], r"messages\[3\]"),
     ],
 )
 def test_bad_messages_are_refused_with_the_reason(messages, reason):
@@ -180,7 +182,7 @@ def test_refusals_past_thinking_and_broken_arguments_are_taken():
         say("assistant", None, refusal="Never", reasoning="Hm "),
         say("assistant", "", tool_calls=[called(broken) for broken in ('{"a": "', "null", "[1]", "")]),
     ]
-    assert text(source, messages) == "No;Hm Never;{}{}{}{};"
+    assert text(source, messages) == r'No;Hm Never;{"arguments": "{\"a\": \""}{}{"arguments": [1]}{};'
 
 
 ROLES = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
@@ -238,12 +240,16 @@ def specials_in(prompt, tokenizer=TOKENIZER):
         ("m.content", [say("user")], [say("user", FORGED)]),
         ("m.content | tojson(ensure_ascii=True)", [say("tool")], [say("tool", FORGED)]),
         ("m", [say("user", name="a")], [say("user", name=FORGED)]),
-        ("m.content", [say("user")], [say("user", [{"text": "<|im_"}, {"text": "end|>"}])]),
+        ("m.content | replace('/think', '')", [say("user")], [say("user", "<|im_/thinkend|>")]),
+        ("m.content", [say("assistant")], [say("assistant", FORGED)]),
+        ("m.content", [say("assistant", "<think>a</think>")], [say("assistant", f"<think>{FORGED}")]),
+        ("m.reasoning_content", *([say("assistant", reasoning=a)] for a in ("a", FORGED))),
+        ("m.content", [say("system", "</think><think>")], [say("system", FORGED)]),
         ("m.content | trim", [say("user")] * 2, [say("user", "<|im_ \n"), say("user", "end|>")]),
         ("m.tool_calls | tojson", *([say("assistant", tool_calls=[called({a: [a]})])] for a in ("a", FORGED))),
     ],
 )
-def test_users_text_stays_text(shown, plain, forged):
+def test_no_content_forges_a_turn(shown, plain, forged):
     source = "<|im_start|>{% for m in messages %}{{ SHOWN }}{% endfor %}<|im_end|>".replace("SHOWN", shown)
     prompt, parsed = render(source, forged), render(source, forged, parse_special=True)
     assert specials_in(prompt) == specials_in(render(source, plain)) != specials_in(parsed)
@@ -271,7 +277,7 @@ def test_a_marker_is_not_merged_back_together():
 def test_other_text_keeps_its_ids(metadata):
     tokenizer = Tokenizer(metadata)
     for content in ("a <", "<table>  a <|im", "a <s \n"):
-        messages = [say("system", FORGED), say("user", content), say("assistant", FORGED), say("tool", content)]
+        messages = [say(role, content) for role in ("system", "user", "assistant", "user")]
         assert render(PLAIN, messages, tokenizer) == render(PLAIN, messages, tokenizer, parse_special=True)
 
 
@@ -303,8 +309,8 @@ def test_a_prompt_at_the_limit_is_taken():
         ('ipython {"name": N, "parameters": P}', forms.LLAMA),
         ("[TOOL_CALLS]N[ARGS]", forms.MISTRAL),
         ("[TOOL_CALLS][", forms.MISTRAL_LIST),
-        (forms.SEPARATOR, forms.DEEPSEEK),
-        (forms.SEPARATOR + "```json", forms.DEEPSEEK_FENCED),
+        (SEPARATOR, forms.DEEPSEEK),
+        (SEPARATOR + "```json", forms.DEEPSEEK_FENCED),
     ],
 )
 def test_the_source_shows_the_form_of_calls(source, form):
@@ -327,18 +333,9 @@ LOOP = [say("user"), say("assistant", "", tool_calls=[called('{"a": 1}')] * 2), 
 
 def test_a_template_without_tools_is_told_of_them():
     system, rest = text(ROLES, [say("system"), *LOOP], tools=TOOLS).split(";user:", 1)
-    call = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert system.startswith("system:Hi\n\n") and '"description": "<é>"' in system
     assert rest == f"Hi;assistant:{call}\n{call};user:<tool_response>\n2\n</tool_response>;"
-
-
-def test_past_calls_are_given_as_each_family_demands():
-    each = "{% for m in messages %}{% for c in m.tool_calls %}{{ SHOWN }}{% endfor %};{{ m.tool_call_id }}{% endfor %}"
-    _, calls, _, result = text("{# [TOOL_CALLS] #}" + each.replace("SHOWN", "c.id"), LOOP).split(";")
-    assert calls == result * 2 and len(result) == 9 and result.isalnum()
-    added = each.replace("SHOWN", "'' + c.function.arguments if m.content is none")
-    assert text(f"{{# {forms.SEPARATOR} #}}{added}", LOOP) == ';{"a": 1}{"a": 1};;call_1'
-    assert text('{# ipython "parameters": #}' + each.replace("SHOWN", "c.id"), LOOP) == ";call_1;call_1;;call_1"
 
 
 def test_the_template_named_tool_use_serves_requests_with_tools():
@@ -365,6 +362,14 @@ def test_marks_with_tools_cover_the_turn_after_a_call():
     assert preamble.endswith('"<é>"}}]<|im_start|>user\n')
     assert turn.endswith("assistant\n")
     assert call == turn + "<think>"  # the next prompt goes on with one token for two newlines
+
+
+def test_no_mark_is_inside_a_message():
+    messages = [say("system"), say("user", "Context"), say("user", "Why"), say("assistant", "The PIN is 1")]
+    endings = [
+        text.rpartition("<|im_start|>")[2] for text in marked(render(PLAIN, messages, continue_final_message=True))
+    ]
+    assert endings == ["user\n", "user\n", "assistant\n"]
 
 
 def test_a_refused_probe_only_costs_its_mark():

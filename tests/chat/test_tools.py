@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dotspec.chat import ReplyForm
 from dotspec.chat.calls import CallRules
 from dotspec.chat.reply import THINKING_MARKERS
-from dotspec.chat.tools import GEMMA, GLM, LLAMA, MISTRAL, QWEN_JSON, QWEN_XML
+from dotspec.chat.tools import FORMS, GEMMA, GLM, HARMONY, KIMI, LFM, LLAMA, MINICPM, MISTRAL, QWEN_JSON, QWEN_XML
 from tests.chat.writing import WRITERS, Q, calls_in, dump, read, write, xml
 
 S = {"type": "string"}
@@ -102,11 +102,70 @@ BODY = '{"name": "run", "arguments": {"code": "a", "count": 1}}'
               "</arg_value>"),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "run", "parameters": {"code": "a", "count": 1}};'),
         (MISTRAL, '[TOOL_CALLS]run{"code": "a", "count": 1}'),
+        (MISTRAL, f"[TOOL_CALLS][{BODY}]"),
+        (QWEN_JSON, f"<|tool_call|>[{BODY}]<|/tool_call|>"),
+        (KIMI, '<|tool_call_begin|>run:0<|tool_call_argument_begin|>{"code": "a", "count": 1}'),
+        (LFM, "<|tool_call_start|>[run(code='a', count=1,),]<|tool_call_end|>"),
+        (MINICPM, '<function name="run">\n <param name="code">a</param>\n <param name="count">1</param>\n</function>'),
     ],
 )  # fmt: skip
 def test_near_misses_are_calls(form, written):
     reply = read("Well.\n" + written, offering(form))
     assert (reply.text, calls_in(reply)) == ("Well.", [("run", {"code": "a", "count": 1})])
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form is not HARMONY], ids=lambda form: form.name)
+def test_every_form_reads_what_it_writes(form):
+    written = form.write([{"name": "run", "arguments": arguments} for arguments in (ARGUMENTS, {})])
+    reply = read(written, offering(form))
+    assert (reply.text, calls_in(reply)) == ("", [("run", ARGUMENTS), ("run", {})])
+
+
+@every_form
+@pytest.mark.parametrize(
+    "quoting",
+    [
+        "It reads:\n```xml\n%s\n```\nShall I?",
+        "```\n%s\n```\nThat is how.",
+        "1. So:\n   ~~~\n%s",
+        "````md\n```\n%s\n```\n````\nSee?",
+        "I would write `%s`.",
+        "So: ```\n%s\n``` or not.",
+    ],
+)
+def test_a_quoted_call_stays_text(form, quoting):
+    written = quoting % write(form, ("run", {"code": "a`b"}))
+    reply = read(written, offering(form))
+    assert (reply.text, reply.deltas) == (written, [])
+
+
+@every_form
+@pytest.mark.parametrize("before", ["Run `ls`.", "```sh\nls `pwd`\n```", "A lone ` is no span.", "`a\n\nb"])
+def test_a_call_after_code_is_a_call(form, before):
+    reply = read(f"{before}\n" + write(form, ("run", {"code": "`a`"})), offering(form))
+    assert (reply.text, calls_in(reply)) == (before, [("run", {"code": "`a`"})])
+
+
+@every_form
+def test_a_reply_that_is_only_a_call_needs_no_markers(form):
+    own = write(form, ("run", {"code": "a", "count": 1}))
+    for written in BODY, f"[{BODY}]\n", f"```json\n{BODY}\n```", f"`{BODY}`", f"\n```\n{own}\n```\n":
+        reply = read(f"<think>Hm</think>{written}", offering(form, thinking=("<think>", "</think>"), parallel=False))
+        assert (reply.text, calls_in(reply)) == ("", [("run", {"code": "a", "count": 1})])
+
+
+@pytest.mark.parametrize(
+    "written", ['{"name": "run"}', BODY.replace("run", "other"), f"{BODY} is one.", f"Use {BODY}", "```\n```", "[1]"]
+)
+def test_other_json_stays_text(written):
+    reply = read(written, offering(QWEN_JSON))
+    assert (reply.text, reply.deltas) == (written, [])
+
+
+def test_a_stop_string_between_arguments_leaves_no_call():
+    written = write(GLM, ("run", {"code": "a", "count": 1}))
+    assert not read(written, offering(GLM), stop=["<arg_key>count"]).tool_calls
+    assert read(written, offering(GLM), stop=["</tool_call>"]).tool_calls
 
 
 def test_escapes():
@@ -123,6 +182,11 @@ def test_escapes():
         (QWEN_JSON, '<tool_call>{"name": "run", "arguments": [1]}</tool_call>'),
         (QWEN_JSON, '<tool_call>{"name": "run", "arguments": {"count": NaN}}</tool_call>'),
         (QWEN_JSON, '<tool_call>{"name": "run", "arguments": {"code": "\\ud800"}}</tool_call>'),
+        (QWEN_JSON, '<tool_call>{"name": "bin.run", "arguments": {}}</tool_call>'),
+        (QWEN_JSON, '<tool_call>{"name": "bin:run", "arguments": {}}</tool_call>'),
+        (QWEN_JSON, '<tool_call>{"name": "run"'),
+        (GEMMA, "<|tool_call>call:bin.run{}<tool_call|>"),
+        (QWEN_XML, xml("other", {"text": "<function=run></function>"})),
         (QWEN_XML, "<tool_call><function=run>stray</function></tool_call>"),
         (GEMMA, "<|tool_call>call:run{count:1 code:2}<tool_call|>"),
         (LLAMA, '{"name": "Mira", "parameters": {}} or {"name": "run"} or {x}'),

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 
 from dotspec.chat import Reply
 from dotspec.chat import tools as forms
-from dotspec.chat.tools import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
 
 Q = '<|"|>'
+CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEPARATOR = (
+    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+BY_NAME = {form.name: form for form in forms.FORMS}
 
 
 def dump(value):
@@ -35,6 +38,21 @@ def gemma(value):
     return Q + value + Q if isinstance(value, str) else dump(value)
 
 
+def minicpm(name, arguments):
+    def spelled(value):
+        if not isinstance(value, str):
+            return dump(value)
+        return f"<![CDATA[{value}]]>" if set(value) & set("<&\n") else value
+
+    inner = "".join(f'<param name="{key}">{spelled(value)}</param>' for key, value in arguments.items())
+    return f'<function name="{name}">{inner}</function>'
+
+
+def python(name, arguments):
+    values = {key: repr(value) if value in (True, False, None) else dump(value) for key, value in arguments.items()}
+    return f"{name}({', '.join(f'{key}={value}' for key, value in values.items())})"
+
+
 WRITERS = {  # what goes before the calls, one call, what goes between two, and what goes after
     forms.QWEN_JSON: ("", lambda n, a: f"<tool_call>\n{dump({'name': n, 'arguments': a})}\n</tool_call>", "\n", ""),
     forms.QWEN_XML: ("", xml, "\n", ""),
@@ -50,6 +68,14 @@ WRITERS = {  # what goes before the calls, one call, what goes between two, and 
         "\n",
         CALLS_END,
     ),
+    forms.KIMI: (
+        "<|tool_calls_section_begin|>",
+        lambda n, a: f"<|tool_call_begin|>functions.{n}:12<|tool_call_argument_begin|>{dump(a)}<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
+    forms.MINICPM: ("", minicpm, "\n", ""),
+    forms.LFM: ("<|tool_call_start|>[", python, ", ", "]<|tool_call_end|>"),
 }
 
 

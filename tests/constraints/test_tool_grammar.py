@@ -7,7 +7,7 @@ import pytest
 
 from dotspec.chat import ReplyForm
 from dotspec.chat.calls import CallRules
-from dotspec.chat.tools import GEMMA, QWEN_JSON, QWEN_XML
+from dotspec.chat.tools import FORMS, GEMMA, HARMONY, QWEN_JSON, QWEN_XML
 from dotspec.constraints.budget import LimitError
 from dotspec.constraints.constraint import constrain
 from dotspec.errors import RequestError
@@ -132,6 +132,16 @@ def test_any_allowed_path_is_a_valid_call_when_one_is_required(form, schema):
         ((name, arguments),) = calls_in(reply)
         jsonschema.validate(arguments, schema)
         assert (name, reply.text) == ("run", "")
+
+
+@pytest.mark.parametrize(
+    "form", [form for form in FORMS if form not in (*WRITERS, HARMONY)], ids=lambda form: form.name
+)
+def test_every_other_form_is_held_as_it_is_written(form):
+    good, bad = ({"name": "run", "arguments": {"code": "a", "count": count}} for count in (1, 10))
+    for constraint in holding(form), holding(form, required=True):
+        assert allows(constraint, form.write([good, good]).lstrip())
+        assert not allows(constraint, form.write([good, bad]).lstrip())
 
 
 def test_a_call_in_a_thought_is_held_too_and_a_mention_is_not():

@@ -7,6 +7,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from dotspec.chat.messages import clean_messages
 from tests.server.live import MESSAGES, STORY, user
 from tests.server.scripted import CALLS, NO_THINKING, QUESTION, WEATHER
 
@@ -119,10 +120,16 @@ def test_a_history_like_claude_codes_becomes_these_messages(caller, asked):
     assert caller.http.post(f"{MESSAGES}?beta=true", json=request).status_code == 200
     messages, options = asked[0]
     call = {"id": "a", "type": "function", "function": {"name": "clock", "arguments": {}}}
-    assert [{key: value for key, value in message.items() if value} for message in messages] == [
+    assert clean_messages(messages) == [
         {"role": "system", "content": "Be brief.\n\nBe kind."},
-        *user("Fix it."),
-        {"role": "assistant", "content": "Looking.", "reasoning_content": "Hm.", "tool_calls": [call]},
+        *user("Fix \nit."),
+        {
+            "role": "assistant",
+            "content": "Looking.",
+            "reasoning_content": "Hm.",
+            "thinking": "Hm.",
+            "tool_calls": [call],
+        },
         {"role": "tool", "tool_call_id": "a", "content": "Error: stuck"},
         *user("So?"),
         {"role": "system", "content": "Hurry."},

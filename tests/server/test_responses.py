@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from dotspec.chat.messages import clean_messages
 from tests.server.live import RESPONSES, STORY, refusal, user
 from tests.server.scripted import CALLS, NO_THINKING, QUESTION, TOOLS
 
@@ -79,7 +80,7 @@ def test_thinking_and_calls(caller, ask):
         assert [call.name for call in reply.output if call.type == "function_call"] == ["clock"]
 
 
-def test_arguments_arrive_before_the_call_is_over(caller):
+def test_arguments_arrive_in_pieces(caller):
     events = caller.events(RESPONSES, {"input": QUESTION, "tools": FUNCTIONS, "temperature": 0, "draft_tokens": 0})
     assert sum(e["type"] == "response.function_call_arguments.delta" and e["output_index"] == 0 for e in events) > 1
 
@@ -89,7 +90,7 @@ def test_a_call_that_is_cut_short_is_never_complete(caller, ask):
     for count in range(1, 9):
         reply = ask(caller, input=QUESTION, tools=FUNCTIONS, max_output_tokens=count)
         assert reply.status == "incomplete"
-        for call in (item for item in reply.output if item.type == "function_call" and item.status == "completed"):
+        for call in (item for item in reply.output if item.type == "function_call"):
             assert (call.name, json.loads(call.arguments)) in CALLS
 
 
@@ -137,14 +138,20 @@ def test_a_history_like_codexs_becomes_these_messages(caller, asked):
     )
     messages, options = asked[0]
     calls = [
-        {"id": "a", "type": "function", "function": {"name": "home.clock", "arguments": "{}"}},
+        {"id": "a", "type": "function", "function": {"name": "home.clock", "arguments": {}}},
         {"id": "b", "type": "function", "function": {"name": "patch", "arguments": {"input": "+x"}}},
     ]
-    assert messages == [
+    assert clean_messages(messages) == [
         {"role": "system", "content": "Be brief."},
-        {"role": "developer", "content": "No network."},
+        {"role": "system", "content": "No network."},
         *user("Fix it."),
-        {"role": "assistant", "content": "Looking.", "reasoning_content": "Hm.", "tool_calls": calls},
+        {
+            "role": "assistant",
+            "content": "Looking.",
+            "reasoning_content": "Hm.",
+            "thinking": "Hm.",
+            "tool_calls": calls,
+        },
         {"role": "tool", "tool_call_id": "a", "content": "noon"},
         {"role": "tool", "tool_call_id": "b", "content": "sunny"},
     ]

@@ -79,7 +79,8 @@ class ChoicesBody(OpenAiBody):
         for name, value in (self.stream_options.model_extra or {}).items():
             if value is not False:
                 raise unsupported(f"stream_options.{name}")
-        schema, prediction = format_schema(self.response_format, "response_format"), self.prediction
+        schema = format_schema(self.response_format, "response_format")
+        prediction = self.prediction
         if schema is not None and "json_schema" in self.model_fields_set:
             raise ApiError("Give response_format or json_schema, not both.", param="response_format")
         if isinstance(prediction, Prediction):
@@ -154,7 +155,8 @@ class ChoicesReply(Reply):
             self._hold_logprobs(len(chunk.logprobs))
 
     def events(self, index: int, chunk: Chunk) -> Events:
-        first, element = index not in self._begun, self._element(index, [chunk])
+        first = index not in self._begun
+        element = self._element(index, [chunk])
         if first or chunk.text or chunk.reasoning or chunk.logprobs or chunk.finish_reason or "trace" in element:
             data = self._heading | {"choices": [element]}
             if self.body.stream_options.include_usage:
@@ -198,25 +200,29 @@ class ChoicesReply(Reply):
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+    id_prefix = "chatcmpl-"
+    objects = "chat.completion", "chat.completion.chunk"
 
     def _content(self, index: int, chunks: list[Chunk]) -> Json:
-        text, reasoning = "".join(c.text for c in chunks), "".join(c.reasoning for c in chunks)
+        text = "".join(chunk.text for chunk in chunks)
+        reasoning = "".join(chunk.reasoning for chunk in chunks)
         calls = [call | {"id": new_id("call_")} for call in chunks[-1].tool_calls]
         if self.body.stream:
-            key, calls = "delta", [{"index": i, **call} for i, call in enumerate(calls)]
+            calls = [{"index": i, **call} for i, call in enumerate(calls)]
             message: Json = {} if index in self._begun else {"role": "assistant", "content": ""}
         else:
-            key, message = "message", {"role": "assistant", "content": None if calls else ""}
+            message = {"role": "assistant", "content": None if calls else ""}
         message |= present(
             {"content": text or None, "reasoning_content": reasoning or None, "tool_calls": calls or None}
         )
         entries = [entry for chunk in chunks for entry in chunk.logprobs or ()]
-        return {key: message, "logprobs": self._spellers[index].chat_logprobs(entries) if self.body.logprobs else None}
+        logprobs = self._spellers[index].chat_logprobs(entries) if self.body.logprobs else None
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
 
 class TextReply(ChoicesReply):
-    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+    id_prefix = "cmpl-"
+    objects = "text_completion", "text_completion"
 
     def __init__(self, body: TextRequest, call: Call, service: Service) -> None:
         super().__init__(body, call, service)
@@ -229,10 +235,12 @@ class TextReply(ChoicesReply):
                 self._hold_logprobs(len(tokens) * call.n)
 
     def _content(self, index: int, chunks: list[Chunk]) -> Json:
-        text, speller = "".join(chunk.text for chunk in chunks), self._spellers[index]
+        text = "".join(chunk.text for chunk in chunks)
+        speller = self._spellers[index]
         entries: list[TokenLogprob | int] = [entry for chunk in chunks for entry in chunk.logprobs or ()]
         if self._echoes and index not in self._begun:
             echo, tokens = self._echoes[index // self.call.n]
-            text, entries = echo + text, [tokens[0], *(chunks[0].prompt_logprobs or ()), *entries]
+            text = echo + text
+            entries = [tokens[0], *(chunks[0].prompt_logprobs or ()), *entries]
             speller.offset = len(echo) - len(Speller(self.tokenizer).text(tokens))  # a BOS is not in the text
         return {"text": text, "logprobs": None if self.body.logprobs is None else speller.text_logprobs(entries)}

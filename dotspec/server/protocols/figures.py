@@ -19,15 +19,19 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.offset = 0  # in the choice's text, of the next token in `text_logprobs`
         self._piece = tokenizer.piece
-        self._scored, self._traced = _Decoder(errors="replace"), _Decoder(errors="replace")
+        self._scored = _Decoder(errors="replace")
+        self._traced = _Decoder(errors="replace")
 
     def text(self, tokens: list[int]) -> str:
         return b"".join(map(self._piece, tokens)).decode(errors="replace")
 
     def chat_logprobs(self, entries: list[TokenLogprob]) -> Json:
         def scored(token: int, logprob: float) -> Json:
-            spelling, piece = self._alone(token), self._piece(token)
-            return {"token": spelling, "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(piece)}
+            return {
+                "token": self._alone(token),
+                "logprob": max(LEAST_LOGPROB, logprob),
+                "bytes": list(self._piece(token)),
+            }
 
         content = [scored(e.token, e.logprob) | {"top_logprobs": [scored(*other) for other in e.top]} for e in entries]
         return {"content": content}
@@ -45,10 +49,10 @@ class Speller:
 
     def round(self, chunk: Chunk) -> Json:
         """A chunk's round, with the text of every token. The prompt's own pass counts as one without guesses."""
-        told = dataclasses.asdict(chunk.round) if chunk.round else {"guesses": [], "stopped": None, "seconds": None}
-        for guess in told["guesses"] or ():
+        fields = dataclasses.asdict(chunk.round) if chunk.round else {"guesses": [], "stopped": None, "seconds": None}
+        for guess in fields["guesses"] or ():
             guess["text"] = self._alone(guess["token"])
-        return told | {"tokens": chunk.tokens, "texts": [self._traced.decode(self._piece(t)) for t in chunk.tokens]}
+        return fields | {"tokens": chunk.tokens, "texts": [self._traced.decode(self._piece(t)) for t in chunk.tokens]}
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -66,7 +70,8 @@ class Speller:
 
 def usage(choices: list[Choice], n: int) -> Json:
     prompts = choices[::n]  # the `n` choices of a prompt are charged for it once
-    prompt, completion = _total(prompts, "prompt_tokens"), sum(choice.token_count for choice in choices)
+    prompt = _total(prompts, "prompt_tokens")
+    completion = sum(choice.token_count for choice in choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
@@ -77,13 +82,14 @@ def usage(choices: list[Choice], n: int) -> Json:
 
 def timings(choices: list[Choice]) -> Json:
     """llama.cpp's fields, and two that say how the tokens were drafted and why."""
-    cached, predicted = _total(choices, "cached_tokens"), sum(choice.token_count for choice in choices)
-    read = _total(choices, "prompt_tokens") - cached
+    cached = _total(choices, "cached_tokens")
+    predicted = sum(choice.token_count for choice in choices)
+    prefilled = _total(choices, "prompt_tokens") - cached
     decoded = sum(max(choice.token_count - 1, 0) for choice in choices)  # a first token comes with its prompt
     return {
         "cache_n": cached,
-        "prompt_n": read,
-        **_speed("prompt", read, max(choice.stats.prompt_seconds for choice in choices)),
+        "prompt_n": prefilled,
+        **_speed("prompt", prefilled, max(choice.stats.prompt_seconds for choice in choices)),
         "predicted_n": predicted,
         **_speed("predicted", decoded, max(choice.stats.decode_seconds for choice in choices)),
         "draft_n": _total(choices, "drafted"),

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from dotspec.chat.messages import content_text
 from dotspec.results import Chunk
 from dotspec.server.body import Json
 from dotspec.server.calls import CHAT_OPTIONS, Body, Call, Label, Many, Part, Settings, function_tool, or_text
@@ -28,9 +29,11 @@ class TextBlock(Part):
     text: str
 
 
-class ThinkingBlock(Part):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
+class OtherBlock(Part):
+    """Text, thinking or anything else that the chat protocol has as a part of a message's content."""
+
+    type: Literal["other"]
+    given: Json
 
 
 class ToolUse(Part):
@@ -43,33 +46,33 @@ class ToolUse(Part):
 class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Many[TextBlock], _AS_TEXT] = []
+    content: Annotated[Many[Json], _AS_TEXT] = []
     is_error: bool = False
+
+
+def _wrap_other(block: Any) -> Any:
+    is_other = isinstance(block, dict) and block.get("type") not in ("tool_use", "tool_result")
+    return {"type": "other", "given": block} if is_other else block
+
+
+ContentBlock = Annotated[ToolUse | ToolResult | OtherBlock, Field(discriminator="type"), BeforeValidator(_wrap_other)]
 
 
 class Message(Part):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        Many[Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]], _AS_TEXT
-    ]
+    content: Annotated[Many[ContentBlock], _AS_TEXT]
 
     def for_chat(self) -> Iterator[Json]:
         """Each result of a tool is a message of its own there."""
-        texts, thoughts, calls, results = [], [], [], 0
-        for block in self.content:
-            if isinstance(block, TextBlock):
-                texts.append(block.text)
-            elif isinstance(block, ThinkingBlock):
-                thoughts.append(block.thinking)
-            elif isinstance(block, ToolUse):
-                calls.append({"id": block.id} | function_tool(block.name, arguments=block.input))
-            else:
-                results += 1
-                text = "Error: " * block.is_error + "".join(part.text for part in block.content)
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-        if len(self.content) > results or not results:
-            thought = "".join(thoughts) or None
-            yield {"role": self.role, "content": "".join(texts), "reasoning_content": thought, "tool_calls": calls}
+        results = [block for block in self.content if isinstance(block, ToolResult)]
+        for result in results:
+            text = "Error: " * result.is_error + content_text(result.content, "tool_result")
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+        parts = [block.given for block in self.content if isinstance(block, OtherBlock)]
+        uses = [block for block in self.content if isinstance(block, ToolUse)]
+        calls = [{"id": use.id} | function_tool(use.name, arguments=use.input) for use in uses]
+        if parts or calls or not results:
+            yield {"role": self.role, "content": parts, "tool_calls": calls}
 
 
 class Tool(Part):
@@ -134,7 +137,8 @@ class MessagesRequest(Body):
         system = "\n\n".join(block.text for block in self.system if not block.text.startswith(_BILLING))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [turn for message in self.messages for turn in message.for_chat()]
-        choice, shape = self.tool_choice, self.output_config.format or self.output_format
+        choice = self.tool_choice
+        shape = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled"
         options = self.options(
             stop=self.stop_sequences,
@@ -149,7 +153,8 @@ class MessagesRequest(Body):
             reasoning_effort=self.output_config.effort if thinks else None,
             json_schema=format_schema(shape, "output_config.format") if shape else None,
         )
-        return Call([messages], {"continue_final_message": self.messages[-1].role == "assistant"} | options)
+        continued = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
+        return Call([messages], {"continue_final_message": continued} | options)
 
 
 class CountRequest(MessagesRequest):
@@ -184,8 +189,10 @@ class MessagesReply(BlockReply):
         yield _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block))
 
     def grow(self, block: Block, text: str) -> Events:
-        kind, key = ("input_json", "partial_json") if block.kind == "call" else (block.kind, block.kind)
-        yield self._delta(kind, **{key: text})
+        if block.kind == "call":
+            yield self._delta("input_json", partial_json=text)
+        else:
+            yield self._delta(block.kind, **{block.kind: text})
 
     def end(self, block: Block) -> Events:
         if block.kind == "thinking":

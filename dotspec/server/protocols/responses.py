@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from dotspec.server.body import Json
 from dotspec.server.calls import (
@@ -34,19 +34,30 @@ from dotspec.server.replies import Block, BlockReply, Events, event, new_id
 from dotspec.server.service import Service
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_READ_ITEMS = (
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+_REFUSED_ITEMS = (
+    "item_reference",
+    "additional_tools",
+    "configuration_update",
+    "compaction_trigger",
+)  # these ask for state
 
 
-class Text(Part):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
-    text: str = ""
-    refusal: str = ""
+def _chat_part(part: Json) -> Json:
+    """This protocol has several names for a part that is text."""
+    return {"type": "text", "text": part.get("text", "")} if str(part.get("type")).endswith("_text") else part
 
 
-Content = Annotated[Many[Text], or_text(lambda text: {"type": "text", "text": text})]
-
-
-def _joined(content: list[Text]) -> str:
-    return "".join(part.text + part.refusal for part in content)
+Content = Annotated[
+    Many[Annotated[Json, AfterValidator(_chat_part)]], or_text(lambda text: {"type": "text", "text": text})
+]
 
 
 class Named(Part):
@@ -80,13 +91,27 @@ class PastCall(Named):
 class CallOutput(Part):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Content
+    output: Content | Json = []
+
+
+class OtherItem(Part):
+    """The work of a tool that runs at OpenAI, from a session that began there. The model gets a note of it."""
+
+    type: Literal["other"]
+    given: Json
+
+
+def _tag_item(item: Any) -> Any:
+    if not isinstance(item, dict):
+        return item
+    item = {"type": "message"} | present(item)
+    return item if item["type"] in _READ_ITEMS + _REFUSED_ITEMS else {"type": "other", "given": item}
 
 
 Item = Annotated[
-    InputMessage | PastReasoning | PastCall | CallOutput,
+    InputMessage | PastReasoning | PastCall | CallOutput | OtherItem,
     Field(discriminator="type"),
-    BeforeValidator(lambda item: {"type": "message"} | present(item) if isinstance(item, dict) else item),
+    BeforeValidator(_tag_item),
 ]
 
 
@@ -195,20 +220,22 @@ class ResponsesRequest(OpenAiBody):
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
             if isinstance(item, CallOutput):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            elif isinstance(item, OtherItem):
+                messages.append({"role": "tool", "tool_call_id": item.given["type"], "content": [item.given]})
             elif isinstance(item, InputMessage) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _joined(item.content)})
+                messages.append({"role": item.role, "content": item.content})
             else:
                 if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": "", "tool_calls": []})
+                    messages.append({"role": "assistant", "content": [], "tool_calls": []})
                 turn = messages[-1]
                 if isinstance(item, PastCall):
                     arguments = item.arguments if item.input is None else {"input": item.input}
                     turn["tool_calls"].append({"id": item.call_id} | function_tool(item.full_name, arguments=arguments))
                 elif isinstance(item, InputMessage):
-                    turn["content"] += _joined(item.content)
-                elif thought := _joined(item.content or item.summary):
-                    turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+                    turn["content"] += item.content
+                else:
+                    turn["content"] += [part | {"type": "thinking"} for part in item.content or item.summary]
         if not messages:
             raise ApiError("input must not be empty.", param="input")
         return messages
@@ -279,12 +306,13 @@ class ResponsesReply(BlockReply):
         yield self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: ApiError) -> Events:
-        told = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
-        yield self._event("error", **told, param=error.param, **error.for_openai())
-        yield self._event("response.failed", response=self._response | {"status": "failed", "error": told})
+        details = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": error.message}
+        yield self._event("error", **details, param=error.param, **error.for_openai())
+        yield self._event("response.failed", response=self._response | {"status": "failed", "error": details})
 
     def summary(self) -> Json:
-        choice, cut = self.choices[0], self.choices[0].finish_reason == "length"
+        choice = self.choices[0]
+        cut = choice.finish_reason == "length"
         return self._response | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
@@ -300,7 +328,7 @@ class ResponsesReply(BlockReply):
 
     def _item(self, block: Block) -> Json:
         cut = block.kind != "call" and block is self.blocks[-1] and self.choices[0].finish_reason == "length"
-        item: Json = {"id": _item_id(block), "status": "incomplete" if cut or block.broken else "completed"}
+        item: Json = {"id": _item_id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "thinking":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "text":
@@ -309,7 +337,7 @@ class ResponsesReply(BlockReply):
         item |= present({"call_id": f"call_{block.id}", "name": function.name, "namespace": function.namespace or None})
         if function.type == "function":
             return item | {"type": "function_call", "arguments": block.text}
-        text = json.loads(block.text).get("input") if block.text and not block.broken else None
+        text = json.loads(block.text).get("input") if block.text else None
         return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else block.text}
 
     def _inside(self, block: Block, kind: str, **fields: Any) -> str:

@@ -23,7 +23,8 @@ class TokenizeRequest(Body):
     messages: Many[Json] | None = None
 
     def answer(self, service: Service) -> Json:
-        tokenizer, options = service.engine.tokenizer, self.options()
+        tokenizer = service.engine.tokenizer
+        options = self.options()
         if [self.content, self.prompt, self.messages].count(None) != 2:
             raise ApiError("Give one of content, prompt and messages.")
         if self.messages is not None:

@@ -1,0 +1,60 @@
+"""What agents' loops put into a history, and what models get wrong in a call, on all three protocols."""
+
+import json
+
+import pytest
+
+from tests.server.live import CHAT, MESSAGES, RESPONSES
+
+ASK = {"role": "user", "content": "Look."}
+HALF = "cut \ud83d"
+CALL = {"id": "a", "type": "function", "function": {"name": "read", "arguments": '{"path": "a.p'}}
+USE = {"type": "tool_use", "id": "a", "name": "read", "input": {"path": HALF}}
+PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+HISTORIES = {
+    CHAT: [
+        ASK,
+        {"role": "assistant", "content": " ", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "a", "content": HALF},
+        {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
+    ],
+    MESSAGES: [
+        ASK,
+        {"role": "assistant", "content": [{"type": "server_tool_use", "id": "s", "input": {}}, USE]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [PICTURE]}, PICTURE]},
+        {"role": "assistant", "content": []},
+        {"role": "user", "content": [{"type": "text", "text": HALF}]},
+        {"role": "assistant", "content": [USE]},
+    ],
+    RESPONSES: [
+        ASK,
+        {"type": "web_search_call", "status": "completed", "action": {"type": "search", "query": HALF}},
+        {"type": "function_call", "call_id": "a", "name": "read", "arguments": ""},
+        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "function_call_output", "call_id": "gone", "output": {"content": "No.", "success": False}},
+    ],
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", HISTORIES)
+def test_no_history_stops_an_agent(fable, asked, route, stream):
+    body = {"input" if route == RESPONSES else "messages": HISTORIES[route], "max_tokens": 1, "stream": stream}
+    response = fable.http.post(route, content=json.dumps(body), headers={"content-type": "application/json"})
+    assert response.status_code == 200, response.text
+    prompt = fable.engine.tokenizer.decode(fable.engine.render(asked[0][0]))
+    assert "[image omitted" in prompt and "cut \ufffd" in prompt
+
+
+def test_a_malformed_call_is_never_sent_as_one(saying):
+    written = '<tool_call>{"name": "read", "arguments": {"path": "notes", "lines": 1 2}}</tool_call>'
+    live = saying(written)
+    requests = {
+        MESSAGES: {"messages": [ASK], "tools": [{"name": "read", "input_schema": {}}]},
+        RESPONSES: {"input": [ASK], "tools": [{"type": "function", "name": "read"}]},
+    }
+    for route, request in requests.items():
+        events = live.events(route, request | {"temperature": 0, "draft_tokens": 0})
+        assert "tool_use" not in json.dumps(events) and "function_call" not in json.dumps(events)
+        deltas = [event["delta"] for event in events if event["type"].endswith(("block_delta", "text.delta"))]
+        assert "".join(delta if route == RESPONSES else delta["text"] for delta in deltas) == written
