@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from dotspec.chat.calls import Calls
 from dotspec.chat.markdown import Markdown
-from dotspec.chat.scanner import BLANK, Reading, Scanner, Write, read_whole
+from dotspec.chat.scanner import BLANK, Parsing, Scanner, Write, read_whole
 from dotspec.chat.schemas import argument_types, typed
 from dotspec.chat.tools import QWEN_JSON, ToolForm, is_tag, pieces
 from dotspec.chat.values import QUOTES, dump, escaping, read_items, read_string, read_value
@@ -24,7 +24,7 @@ def openers(form: ToolForm) -> tuple[str, ...]:
     return tuple(dict.fromkeys(opener for each in (form, *form.relatives) for opener in each.openers))
 
 
-def read_unquoted_calls(scanner: Scanner, opener: str, calls: Calls, markdown: Markdown) -> Reading[tuple[str, str]]:
+def read_unquoted_calls(scanner: Scanner, opener: str, calls: Calls, markdown: Markdown) -> Parsing[tuple[str, str]]:
     """Go on from an opener that was just read. Returns the text of the whole calls, and what after them was none."""
     start = scanner.position - len(opener)
     quoted = markdown.in_block
@@ -39,7 +39,7 @@ def read_unquoted_calls(scanner: Scanner, opener: str, calls: Calls, markdown: M
     return whole, scanner.text[start + len(whole) : scanner.position]
 
 
-def read_lone_calls(scanner: Scanner, calls: Calls) -> Reading[None]:
+def read_lone_calls(scanner: Scanner, calls: Calls) -> Parsing[None]:
     """Read the rest of a reply if it is nothing but calls, which then may be bare or in code. Else read nothing."""
     start = scanner.position
     if (yield from scanner.peek(*"`~{[")) and not (yield from scanner.peek(*openers(calls.rules.form))):
@@ -49,7 +49,7 @@ def read_lone_calls(scanner: Scanner, calls: Calls) -> Reading[None]:
             yield from _read_only_calls(scanner, calls)
 
 
-def _read_only_calls(scanner: Scanner, calls: Calls) -> Reading[bool]:
+def _read_only_calls(scanner: Scanner, calls: Calls) -> Parsing[bool]:
     while True:
         fences = yield from scanner.run(r"[\s`~]")
         if fences.endswith(("```", "~~~")):
@@ -61,7 +61,7 @@ def _read_only_calls(scanner: Scanner, calls: Calls) -> Reading[bool]:
             return False
 
 
-def _read_calls(scanner: Scanner, calls: Calls, others: Sequence[ToolForm] = ()) -> Reading[str]:
+def _read_calls(scanner: Scanner, calls: Calls, others: Sequence[ToolForm] = ()) -> Parsing[str]:
     """Read on as long as the text looks like calls, and return the text of those that were whole."""
     start = furthest = scanner.position
     begun = calls.begun
@@ -79,7 +79,7 @@ def _read_calls(scanner: Scanner, calls: Calls, others: Sequence[ToolForm] = ())
     return ""
 
 
-def read_arguments(scanner: Scanner, write: Write) -> Reading[None]:
+def read_arguments(scanner: Scanner, write: Write) -> Parsing[None]:
     """An object, a string that holds one, or Python's keyword arguments."""
     start = yield from scanner.expect("{", "(", '"', "null")
     if start == "(" and (yield from scanner.accept("{")):
@@ -107,7 +107,7 @@ class _CallReader:
         self._head = pieces(head)
         self._closers = pieces(tail)
 
-    def read(self) -> Reading[None]:
+    def read(self) -> Parsing[None]:
         scanner = self._scanner
         yield from self._skip(pieces(self._form.start))
         while True:
@@ -119,7 +119,7 @@ class _CallReader:
         yield from self._skip(pieces(self._form.end))
         self.end = scanner.position
 
-    def _has_more(self) -> Reading[bool]:
+    def _has_more(self) -> Parsing[bool]:
         """Whether another call follows that has no opener of its own."""
         if separator := self._form.between.strip():
             found = yield from self._scanner.accept(separator)
@@ -127,14 +127,14 @@ class _CallReader:
         first = pieces(self._form.call)[0]
         return first not in self._form.openers and bool((yield from self._scanner.peek(first)))
 
-    def _skip(self, optional: Sequence[str]) -> Reading[None]:
+    def _skip(self, optional: Sequence[str]) -> Parsing[None]:
         for piece in optional:
             if piece == "$id":
                 yield from self._scanner.run(r"[\w-]")
             elif (yield from self._scanner.accept(piece)):
                 self._marked |= is_tag(piece)
 
-    def _read_object(self) -> Reading[None]:
+    def _read_object(self) -> Parsing[None]:
         scanner = self._scanner
         yield from self._skip(self._head)
         yield from scanner.expect("{")
@@ -149,7 +149,7 @@ class _CallReader:
         else:
             yield from scanner.expect("}")
 
-    def _read_members(self, wrapped: bool = False) -> Reading[bool]:
+    def _read_members(self, wrapped: bool = False) -> Parsing[bool]:
         """From after an opening brace up to the closing one. True if arguments were among them."""
         scanner = self._scanner
         found = False
@@ -172,7 +172,7 @@ class _CallReader:
             if not (yield from scanner.accept(",")):
                 return found
 
-    def _read_named(self) -> Reading[None]:
+    def _read_named(self) -> Parsing[None]:
         """A call whose name comes first. Of the tags before the name, the last is needed."""
         scanner = self._scanner
         at = self._head.index("$name")
@@ -189,13 +189,13 @@ class _CallReader:
             yield from read_arguments(scanner, self._calls.write)
             yield from self._close(complete=True)
 
-    def _read_word(self, following: Sequence[str]) -> Reading[str]:
+    def _read_word(self, following: Sequence[str]) -> Parsing[str]:
         """A name or a key, up to a bracket or the piece that follows it."""
         ends = "".join(re.escape(piece[0]) for piece in following)
         yield from self._scanner.run(BLANK)
         return (yield from self._scanner.run(rf"[^\n<>\[{{({ends}]")).strip(" \t\r\"'")
 
-    def _close(self, complete: bool) -> Reading[None]:
+    def _close(self, complete: bool) -> Parsing[None]:
         """The last closer may be missing before the next call or at the reply's end, if the call is surely complete."""
         found = ""
         for closer in self._closers:
@@ -205,7 +205,7 @@ class _CallReader:
         if self._closers and not found and not (complete and (yield from self._scanner.ahead(following))):
             raise ValueError("the call was left open")
 
-    def _read_pairs(self) -> Reading[int]:
+    def _read_pairs(self) -> Parsing[int]:
         """Arguments between tags, where a string is written as it is and anything else as JSON. Returns how many."""
         scanner = self._scanner
         write = self._calls.write
@@ -233,7 +233,7 @@ class _CallReader:
         write("}")
         return count
 
-    def _read_text(self, opener: str, write: Write) -> Reading[None]:
+    def _read_text(self, opener: str, write: Write) -> Parsing[None]:
         """A tag ends a value only if the rest of a call follows it, so a value may hold any of them."""
         scanner = self._scanner
         ending = self._form.pair.partition("$value")[2].rstrip()
@@ -254,7 +254,7 @@ class _CallReader:
             write(marker)
         raise ValueError("a value was left open")
 
-    def _call_goes_on(self, opener: str) -> Reading[bool]:
+    def _call_goes_on(self, opener: str) -> Parsing[bool]:
         """Whether another pair or the end of the call comes next."""
         first, *later = self._closers
         if not later:

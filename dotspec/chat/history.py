@@ -5,7 +5,6 @@ a prefix, as far as the template does. program.py finds out which repairs a temp
 """
 
 import hashlib
-import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -13,11 +12,11 @@ from itertools import count, groupby
 from string import Template
 from typing import Any
 
-from dotspec.chat.messages import Message
+from dotspec.chat.messages import Message, Messages
 from dotspec.chat.tools import ToolForm, pieces, written
+from dotspec.chat.values import as_json
 from dotspec.tokenizer.tokenizer import SHIELD
 
-Messages = list[Message]
 Repair = Callable[[Messages, ToolForm], Messages]
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
@@ -53,7 +52,7 @@ def paired(messages: Messages, form: ToolForm) -> Messages:
 
 
 def with_tools_described(messages: Messages, tools: Messages, form: ToolForm) -> Messages:
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    listed = "\n".join(map(as_json, tools))
     example = form.write([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
     return with_instruction(messages, _INSTRUCTIONS.format(tools=listed, example=example))
 
@@ -238,7 +237,7 @@ class _Addable(dict[str, Any]):
     """Most templates take arguments as a mapping, and some as a string."""
 
     def __str__(self) -> str:
-        return json.dumps(self, ensure_ascii=False)
+        return as_json(self)
 
     def __radd__(self, text: str) -> str:
         return text + str(self)

@@ -12,20 +12,23 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from dotspec.chat.values import as_json
 from dotspec.errors import RequestError
 
 Message = dict[str, Any]
+Messages = list[Message]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 _MEDIA = re.compile("image|audio|video|file|document|screenshot")  # in the type of a part
+_MEDIA_KEYS = ("source", "data", "url", "image_url", "file_data", "file_id", "file_url")  # or it is only a record
 _THOUGHT = re.compile("thinking|reasoning")
-_ENCODED = re.compile(r"[\w+/=-]{200,}")  # base64, in a part that is shown as JSON
+_BASE64 = re.compile(r"[A-Za-z0-9+/=_-]{200,}")
 
 
-def clean_messages(messages: Any) -> list[Message]:
+def clean_messages(messages: Any) -> Messages:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
-    cleaned: list[Message] = []
+    cleaned: Messages = []
     after_result = False
     for i, message in enumerate(messages):
         cleaned.append(_message(message, f"messages[{i}]", after_result))
@@ -101,7 +104,7 @@ def _message(message: Any, where: str, after_result: bool) -> Message:
         cleaned["tool_call_id"] = str(cleaned["tool_call_id"])
     content = cleaned.get("content", "")
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        content = as_json(content)
     cleaned["content"] = content_text(content or cleaned.get("refusal", content), where, from_user)
     calls = cleaned.pop("tool_calls", [cleaned.pop("function_call")] if "function_call" in cleaned else [])
     if not isinstance(calls, list | tuple):
@@ -139,18 +142,19 @@ def content_text(content: Any, where: str, from_user: bool = False) -> str:
 
 def _part(part: Any, where: str, from_user: bool) -> str:
     kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
-    if kind in ("text", "refusal"):
-        if not isinstance(part, Mapping) or not isinstance(part.get(kind), str):
-            raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
+    is_text = kind in ("text", "refusal")
+    if is_text and isinstance(part, Mapping) and isinstance(part.get(kind), str):
         return part[kind]
+    if from_user and is_text:
+        raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
     if from_user:
         raise RequestError(f"{where} has a part of type {kind[:100]!r}; dotspec reads text only.")
     match part:
         case {"source": {"type": "text", "data": str(text)}}:  # Anthropic's document of plain text
             return text
-    if media := _MEDIA.search(kind):
+    if (media := _MEDIA.search(kind)) and not part.keys().isdisjoint((kind, *_MEDIA_KEYS)):
         return f"[{media[0]} omitted: this model reads only text]"
-    return _ENCODED.sub("...", json.dumps(part, ensure_ascii=False, default=str))
+    return _BASE64.sub("...", as_json(part))
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -9,28 +9,31 @@ from itertools import combinations, count, pairwise
 from operator import itemgetter
 
 from dotspec.chat import history
-from dotspec.chat.history import Messages, Repair
+from dotspec.chat.history import Repair
+from dotspec.chat.messages import Messages
 
 # A letter is a message: system, user, assistant, an empty assistant, or a tool's result. A digit is an assistant's
 # message with so many calls, and "+" gives that message text too.
 _CONVERSATIONS = ("SU+2RRAU", "SU1R", "U+1R+1R", "SSUASU", "UUAAU", "U1RU", "U1U", "URAR", "AU", "1RU", "S1R", "UEU")
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant", "R": "tool"}
 
-TOOL_NAME = "find_word"
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": TOOL_NAME,
-        "description": "Finds a word.",
-        "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}},
-    },
-}
+_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Takes a word.", "parameters": _PARAMETERS}}
+    for name in ("called", "never_called")
+]
 
 # These change even an orderly conversation, so they are tried only if the others do not suffice.
 _HEAVY = (history.without_system, history.with_calls_as_text, history.with_results_as_text)
 _LIGHT = [repair for repair in history.REPAIRS if repair not in _HEAVY]
 
 Render = Callable[[Messages, Collection[Repair]], str]  # gives "" for a conversation that the template refuses
+
+
+def shows_tools(render: Render) -> bool:
+    """Whether `TOOLS` are in every prompt that the template makes."""
+    prompts = [prompt for letters in ("U", "SU", "U1R") if (prompt := render(_made_up(letters)[0], ()))]
+    return bool(prompts) and all("never_called" in prompt for prompt in prompts)
 
 
 def needed_repairs(render: Render, fixed: Collection[Repair] = ()) -> frozenset[Repair]:
@@ -73,7 +76,7 @@ def _made_up(letters: str) -> tuple[Messages, list[list[str]]]:
         if own:
             unanswered = [f"call_of_{len(messages)}_{i}" for i in range(len(own))]
             calls = [
-                {"id": call_id, "type": "function", "function": {"name": TOOL_NAME, "arguments": {"word": word}}}
+                {"id": call_id, "type": "function", "function": {"name": "called", "arguments": {"word": word}}}
                 for call_id, word in zip(unanswered, own, strict=True)
             ]
             messages.append(message | {"tool_calls": calls, "reasoning_content": "Hm.", "thinking": "Hm."})

@@ -5,6 +5,7 @@ first, and rendering made-up conversations tells the second.
 """
 
 import json
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import date
@@ -12,7 +13,8 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from dotspec.chat import history, probes
-from dotspec.chat.history import Messages, Repair
+from dotspec.chat.history import Repair
+from dotspec.chat.messages import Messages
 from dotspec.chat.reply import ANSWER_MARKERS, HARMONY_THOUGHT, THINKING_MARKERS, ReplyForm
 from dotspec.chat.shield import Shield
 from dotspec.chat.tools import HARMONY, LFM, QWEN_JSON, find_tool_form
@@ -22,7 +24,8 @@ from dotspec.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jinja2 import Template
 
-Settings = dict[str, Any]  # the template's variables, but for messages and tools
+Variables = dict[str, Any]  # the template's variables, but for messages and tools
+Switches = tuple[tuple[str, bool], ...]  # those of them that are true or false
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _ADVICE = "Give one with chat_template= (--chat-template), or send raw text."
@@ -44,7 +47,7 @@ class Program:
         self.reply_form = self._reply_form()
         self._fit = lru_cache(32)(self._probe)
 
-    def text(self, messages: Messages, tools: Messages, settings: Settings, limit: int | None = None) -> str:
+    def text(self, messages: Messages, tools: Messages, settings: Variables, limit: int | None = None) -> str:
         """The prompt for a conversation, which is first repaired as far as this template needs it."""
         if "enable_thinking" in settings and self._reads_switch_word:
             messages = history.with_instruction(messages, "/think" if settings["enable_thinking"] else "/no_think")
@@ -61,7 +64,7 @@ class Program:
         """The nearest level of effort that the template takes; of two, the higher."""
         known = ("low", "medium", "high") if self.reply_form.harmony else EFFORTS  # its template prints any word
         nearest = sorted(known, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted) - 0.1))
-        return next((level for level in nearest if self._try([_QUESTION], reasoning_effort=level)), wanted)
+        return next((level for level in nearest if self._try([_QUESTION], None, {"reasoning_effort": level})), wanted)
 
     @cached_property
     def shield(self) -> Shield:
@@ -83,11 +86,11 @@ class Program:
     @cached_property
     def _reads_switch_word(self) -> bool:
         """Thinking is switched by a word in the messages, and not by a variable."""
-        prompts = (self._try([_QUESTION], enable_thinking=on) for on in (True, False))
+        prompts = (self._try([_QUESTION], None, {"enable_thinking": on}) for on in (True, False))
         return "/no_think" in self._source and len(set(prompts)) == 1
 
     def _attempts(
-        self, messages: Messages, tools: Messages, settings: Settings
+        self, messages: Messages, tools: Messages, settings: Variables
     ) -> Iterator[tuple[Messages, Messages | None, Collection[Repair]]]:
         """What the probes call for. Then ever plainer ways, for a schema or a history that they did not foresee."""
         switches = tuple((name, value) for name, value in settings.items() if isinstance(value, bool))
@@ -103,27 +106,32 @@ class Program:
     @cached_property
     def _shows_tools(self) -> bool:
         """In a form that dotspec reads."""
-        conversations = [_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION]
-        prompts = [prompt for messages in conversations if (prompt := self._try(messages, [probes.TOOL]))]
-        return bool(self._own_form and prompts) and all(probes.TOOL_NAME in prompt for prompt in prompts)
+        return bool(self._own_form) and probes.shows_tools(self._prober(probes.TOOLS, ()))
 
-    def _probe(
-        self, switches: tuple[tuple[str, bool], ...], shown: bool = False, foreign: bool = False
-    ) -> frozenset[Repair]:
+    def _probe(self, switches: Switches, shown: bool = False, foreign: bool = False) -> frozenset[Repair]:
         """`shown`: the template gets tools. `foreign`: the model is asked for a form that the template lacks."""
-        prompts: dict[str, str] = {}  # most repairs leave most conversations as they are
-
-        def render(messages: Messages, repairs: Collection[Repair]) -> str:
-            messages = self._repaired(history.paired(messages, self.tool_form), repairs)
-            if (key := repr(messages)) not in prompts:
-                prompts[key] = self._try(messages, [probes.TOOL] if shown else self._no_tools, **dict(switches))
-            return prompts[key]
-
         as_text = {history.with_calls_as_text, history.with_results_as_text}
+        render = self._prober(probes.TOOLS if shown else self._no_tools, switches)
         repairs = probes.needed_repairs(render, as_text if foreign else ())
         if history.with_calls_as_text in repairs and not self._own_form and not foreign:
             return self._fit(switches, foreign=True)  # a model that knows no calls knows no role for results either
         return repairs
+
+    def _prober(self, tools: Messages | None, switches: Switches) -> probes.Render:
+        from dotspec.chat.sandbox import MAX_SECONDS
+
+        prompts: dict[str, str] = {}  # most repairs leave most conversations as they are
+        started = time.thread_time()
+
+        def render(messages: Messages, repairs: Collection[Repair]) -> str:
+            if time.thread_time() > started + MAX_SECONDS:
+                raise RequestError(f"The chat template ran for more than {MAX_SECONDS:g} seconds. {_ADVICE}")
+            messages = self._repaired(history.paired(messages, self.tool_form), repairs)
+            if (key := repr(messages)) not in prompts:
+                prompts[key] = self._try(messages, tools, dict(switches))
+            return prompts[key]
+
+        return render
 
     def _repaired(self, messages: Messages, repairs: Collection[Repair]) -> Messages:
         for repair in history.REPAIRS:
@@ -131,13 +139,13 @@ class Program:
                 messages = repair(messages, self.tool_form)
         return messages
 
-    def _try(self, messages: Messages, tools: Messages | None = None, **settings: Any) -> str:
+    def _try(self, messages: Messages, tools: Messages | None = None, settings: Variables | None = None) -> str:
         """The prompt for a new turn, or "" if the template refuses the messages."""
         with suppress(TemplateRefusal):
-            return self._text(messages, tools, settings | {"add_generation_prompt": True})
+            return self._text(messages, tools, (settings or {}) | {"add_generation_prompt": True})
         return ""
 
-    def _text(self, messages: Messages, tools: Messages | None, settings: Settings, limit: int | None = None) -> str:
+    def _text(self, messages: Messages, tools: Messages | None, settings: Variables, limit: int | None = None) -> str:
         text = self._tokenizer.join(self._parts(messages, tools, settings), limit)
         if any("moved" in message for message in messages):
             text = self._tokenizer.join([history.with_text_restored(text, messages, self.tool_form)], limit)
@@ -145,7 +153,7 @@ class Program:
             text += "<|turn>model\n"
         return text
 
-    def _parts(self, messages: Messages, tools: Messages | None, settings: Settings) -> Iterator[str]:
+    def _parts(self, messages: Messages, tools: Messages | None, settings: Variables) -> Iterator[str]:
         from dotspec.chat.sandbox import RunawayError, render_template
 
         template = self._template
@@ -161,7 +169,7 @@ class Program:
         """Some templates test whether `tools` is none, and those made for tools alone just loop over it."""
         return None if self._try([_QUESTION]) else []
 
-    def _defaults(self, tools: Messages | None) -> Settings:
+    def _defaults(self, tools: Messages | None) -> Variables:
         tokens = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
         defaults = {name: "" if token is None else self._tokenizer.decode([token]) for name, token in tokens.items()}
         if self.tool_form.name == "firefunction":  # its names for what other templates get from transformers

@@ -17,7 +17,7 @@ from typing import Any
 from dotspec.chat.call_reader import openers, read_arguments, read_lone_calls, read_unquoted_calls
 from dotspec.chat.calls import CallRules, Calls
 from dotspec.chat.markdown import Markdown
-from dotspec.chat.scanner import BLANK, WHITESPACE, Reading, Scanner
+from dotspec.chat.scanner import BLANK, WHITESPACE, Parsing, Scanner
 from dotspec.chat.stops import Stops
 from dotspec.chat.tools import HARMONY
 from dotspec.results import CallDelta
@@ -36,7 +36,6 @@ THINKING_MARKERS = (
 )
 ANSWER_MARKERS = (("<response>", "</response>"), ("", "[END FINAL RESPONSE]"))  # Granite 3's and Apriel's
 _MESSAGE_ENDS = ("<|end|>", "<|return|>", "<|call|>")
-_QUOTES = ("`", '"', "'")
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Reply:
 
     # The whole reply
 
-    def _read_whole(self, scanner: Scanner) -> Reading[None]:
+    def _read_whole(self, scanner: Scanner) -> Parsing[None]:
         form = self._form
         closers: tuple[str, ...] = ()
         if form.thinking and (form.opened or (not form.continued and (yield from self._begins_thinking(scanner)))):
@@ -143,7 +142,7 @@ class Reply:
             if not (yield from scanner.ahead(())):
                 self._pass_on(closer)
 
-    def _read_messages(self, scanner: Scanner) -> Reading[None]:
+    def _read_messages(self, scanner: Scanner) -> Parsing[None]:
         """Harmony's `header<|message|>body<|end|>`. The header names a channel, and for a call a recipient."""
         form = self._form
         header = HARMONY_THOUGHT[0] if form.opened else HARMONY_ANSWER if form.continued else ""
@@ -166,7 +165,7 @@ class Reply:
                 yield from scanner.until(() if form.verbatim else _MESSAGE_ENDS, self._pass_on)
             header = ""
 
-    def _read_addressed(self, scanner: Scanner, recipient: str) -> Reading[bool]:
+    def _read_addressed(self, scanner: Scanner, recipient: str) -> Parsing[bool]:
         """The body of a message to a recipient. True if it was a call."""
         if not (calls := self._calls):
             return False
@@ -188,7 +187,7 @@ class Reply:
 
     # Thoughts
 
-    def _begins_thinking(self, scanner: Scanner) -> Reading[bool]:
+    def _begins_thinking(self, scanner: Scanner) -> Parsing[bool]:
         """Reads the opening marker, if a thought follows it. An answer may begin by naming the marker, too."""
         form = self._form
         assert form.thinking
@@ -206,11 +205,11 @@ class Reply:
         self.thinking_tokens = 0
         return False
 
-    def _is_closed_later(self, scanner: Scanner, strict: bool) -> Reading[bool]:
+    def _is_closed_later(self, scanner: Scanner, strict: bool) -> Parsing[bool]:
         """Whether the text from here is a thought, which only its closing marker can show. Reads nothing.
 
-        With `strict`, a marker after a space is a word in a sentence. A thought that a limit cut off counts if its
-        opening marker ended a line.
+        With `strict`, a marker after a space or a quote is a word in a sentence. A thought that a limit cut off
+        counts if its opening marker ended a line.
         """
         assert self._form.thinking
         opener, closer = self._form.thinking
@@ -218,7 +217,8 @@ class Reply:
         counted = self.thinking_tokens
         self._thinking = True
         while (marker := (yield from scanner.until((opener, closer)))) == closer:
-            if scanner.before(marker) not in (*_QUOTES, " " if strict else None):
+            in_sentence = strict and scanner.before(marker) in (" ", '"', "'")
+            if not in_sentence and not (yield from _is_in_span(scanner)):
                 break
         scanner.position = start
         cut_off = not marker and scanner.cut and scanner.text.endswith(opener + "\n", 0, start + 1)
@@ -227,7 +227,7 @@ class Reply:
             self.thinking_tokens = counted
         return self._thinking
 
-    def _read_thought(self, scanner: Scanner, closer: str, trim: bool = True) -> Reading[str]:
+    def _read_thought(self, scanner: Scanner, closer: str, trim: bool = True) -> Parsing[str]:
         """Calls in a thought are only drafts, unless the model ends its reply on them. Those are returned."""
         drafts: list[str] = []
         markdown = Markdown()
@@ -239,7 +239,7 @@ class Reply:
             self._reasoning.write("".join(drafts) + text)
             drafts.clear()
 
-        def read(thought: Scanner) -> Reading[None]:
+        def read(thought: Scanner) -> Parsing[None]:
             if trim:
                 yield from thought.run(BLANK)
             while opener := (yield from thought.until(self._openers, write)):
@@ -252,8 +252,7 @@ class Reply:
         self._thinking = True
         self._reasoning.blank = ["\n"] if self._reasoning.parts else []
         while closed := (yield from scanner.until((closer,), thought.feed)):
-            quote = scanner.before(closer)
-            if self._form.verbatim or quote not in _QUOTES or (yield from scanner.upcoming()) != quote:
+            if self._form.verbatim or not (yield from _is_in_span(scanner)):
                 break
             thought.feed(closer)
         thought.close(scanner.cut)
@@ -265,7 +264,7 @@ class Reply:
 
     # The answer
 
-    def _read_answer(self, scanner: Scanner) -> Reading[None]:
+    def _read_answer(self, scanner: Scanner) -> Parsing[None]:
         form = self._form
         calls = self._calls
         markers: tuple[str, ...] = () if form.verbatim or form.harmony or not form.thinking else form.thinking
@@ -297,7 +296,7 @@ class Reply:
         if not (self._fresh and self.tool_calls):
             self._text.release()
 
-    def _is_marker(self, scanner: Scanner, opens: bool) -> Reading[bool]:
+    def _is_marker(self, scanner: Scanner, opens: bool) -> Parsing[bool]:
         """An answer may speak of <think>, in a sentence or as code. Gemma's markers are never text."""
         if self._form.thinking == GEMMA_THOUGHT:
             return True
@@ -311,7 +310,7 @@ class Reply:
             return not (line.strip() and line.endswith(" "))
         return line.rstrip()[-1:] in ".!?" and (yield from self._is_closed_later(scanner, strict=True))
 
-    def _read_marker(self, scanner: Scanner, opens: bool) -> Reading[None]:
+    def _read_marker(self, scanner: Scanner, opens: bool) -> Parsing[None]:
         """A later thought joins the reasoning, and a marker that opens none is dropped."""
         assert self._form.thinking
         if opens and (self._form.thinking != GEMMA_THOUGHT or (yield from scanner.take("thought"))):
@@ -327,6 +326,13 @@ class Reply:
         self._fresh = self._fresh and not text.strip(WHITESPACE)
         if not (self._calls or (self._fresh and self._form.thinking)):  # whitespace before a call or a thought goes
             self._text.release()
+
+
+def _is_in_span(scanner: Scanner) -> Parsing[bool]:
+    """Whether the marker that was just read ends a code span of its line."""
+    line = Markdown()
+    line.write(scanner.text[scanner.text.rfind("\n", 0, scanner.position) + 1 : scanner.position])
+    return line.span == "`" and (yield from scanner.upcoming()) == "`"
 
 
 class _Text:

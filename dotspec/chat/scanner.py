@@ -1,4 +1,4 @@
-"""Reading text that has not all arrived.
+"""Parsing text that has not all arrived.
 
 A reader is written as if it had the whole text. It is a generator, and each step that it takes with `yield from` waits
 until enough has come to decide that step. So the result cannot depend on where the text was split.
@@ -10,7 +10,7 @@ from functools import cache
 from typing import AnyStr, TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Write = Callable[[str], object]
 
 WHITESPACE = " \t\r\n"
@@ -20,21 +20,21 @@ BLANK = f"[{WHITESPACE}]"
 class Scanner:
     """Text goes in through `feed`, and `read` takes it out. A step that meets the unexpected raises ValueError."""
 
-    def __init__(self, read: "Callable[[Scanner], Reading[object]]") -> None:
+    def __init__(self, read: "Callable[[Scanner], Parsing[object]]") -> None:
         self.text = ""  # all that has come
         self.position = 0  # of the next character to read; a reader may set it back
         self.cut = False  # a limit ended the text, not its writer
         self._closed = False
-        self._reading = read(self)
+        self._parsing = read(self)
 
     def feed(self, new: str) -> None:
         self.text += new
-        next(self._reading, None)
+        next(self._parsing, None)
 
     def close(self, cut: bool = False) -> None:
         self._closed = True
         self.cut = cut
-        next(self._reading, None)
+        next(self._parsing, None)
 
     def unread(self, text: str) -> None:
         """Step back over `text`, which was the last to be read."""
@@ -45,7 +45,7 @@ class Scanner:
         start = self.position - len(text)
         return self.text[start - 1] if start else ""
 
-    def take(self, *options: str) -> Reading[str]:
+    def take(self, *options: str) -> Parsing[str]:
         """The option that comes next, or "". None may begin another."""
         while True:
             for option in options:
@@ -56,26 +56,26 @@ class Scanner:
                 return ""
             yield
 
-    def accept(self, *options: str) -> Reading[str]:
+    def accept(self, *options: str) -> Parsing[str]:
         """`take` after any whitespace, which stays unread if no option follows it."""
         blank = yield from self.run(BLANK)
         if not (option := (yield from self.take(*options))):
             self.unread(blank)
         return option
 
-    def expect(self, *options: str) -> Reading[str]:
+    def expect(self, *options: str) -> Parsing[str]:
         if option := (yield from self.accept(*options)):
             return option
         raise ValueError(f"expected one of {options}")
 
-    def peek(self, *options: str) -> Reading[str]:
+    def peek(self, *options: str) -> Parsing[str]:
         """What `accept` would return. Reads nothing."""
         start = self.position
         option = yield from self.accept(*options)
         self.position = start
         return option
 
-    def ahead(self, *steps: tuple[str, ...]) -> Reading[bool]:
+    def ahead(self, *steps: tuple[str, ...]) -> Parsing[bool]:
         """Whether an option of each step comes next, as far as the writer chose to go on. Reads nothing."""
         start = self.position
         found = True
@@ -89,13 +89,13 @@ class Scanner:
         self.position = start
         return found
 
-    def upcoming(self) -> Reading[str]:
+    def upcoming(self) -> Parsing[str]:
         """The next character, or "" at the end. Reads nothing."""
         while not self._next(1) and not self._closed:
             yield
         return self._next(1)
 
-    def run(self, characters: str) -> Reading[str]:
+    def run(self, characters: str) -> Parsing[str]:
         """As many characters of a regex class as come next."""
         pattern = re.compile(characters + "*")
         start = self.position
@@ -106,7 +106,7 @@ class Scanner:
             yield
         return self.text[start : self.position]
 
-    def until(self, markers: tuple[str, ...], write: Write = len) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], write: Write = len) -> Parsing[str]:
         """Write out all text up to the first marker, and return that; or "" if the text ends without one."""
         while True:
             start = self.position
@@ -125,10 +125,10 @@ class Scanner:
         return self.text[self.position : self.position + length]
 
 
-def read_whole(text: str, read: Callable[[Scanner], Reading[object]]) -> None:
+def read_whole(text: str, read: Callable[[Scanner], Parsing[object]]) -> None:
     """Run a reader on a text that must hold nothing else."""
 
-    def read_all(scanner: Scanner) -> Reading[None]:
+    def read_all(scanner: Scanner) -> Parsing[None]:
         yield from read(scanner)
         if not (yield from scanner.ahead(())):
             raise ValueError("more follows")

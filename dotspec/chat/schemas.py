@@ -38,7 +38,7 @@ def typed(text: str, types: Types) -> str:
 
 
 def argument_types(parameters: Schema, key: str) -> Types:
-    value_types = _Search(parameters, _stated_types)
+    value_types = _TypeSearch(parameters, _stated_types)
 
     def stated(schema: Schema) -> Types:
         if key in _mapping(schema, "properties"):
@@ -47,10 +47,10 @@ def argument_types(parameters: Schema, key: str) -> Types:
         others = [*_mapping(schema, "patternProperties").values(), schema.get("additionalProperties")]
         return frozenset().union(*map(value_types, others))
 
-    return _Search(parameters, stated)(parameters)
+    return _TypeSearch(parameters, stated)(parameters)
 
 
-class _Search:
+class _TypeSearch:
     """Combines what `stated` finds in a schema and behind its `$ref`, `allOf`, `anyOf` and `oneOf`."""
 
     def __init__(self, root: Schema, stated: Callable[[Schema], Types]) -> None:

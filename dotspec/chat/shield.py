@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dotspec.chat.history import RESULT_TAGS, Messages
-from dotspec.chat.messages import Message, map_strings
+from dotspec.chat.history import RESULT_TAGS
+from dotspec.chat.messages import Message, Messages, map_strings
 from dotspec.chat.tools import HARMONY, ToolForm, is_tag, pieces
 from dotspec.tokenizer import Tokenizer
 from dotspec.tokenizer.tokenizer import SHIELD

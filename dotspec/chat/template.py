@@ -13,9 +13,8 @@ from itertools import takewhile
 from typing import Any
 
 from dotspec.chat.calls import CallRules
-from dotspec.chat.history import Messages
-from dotspec.chat.messages import chosen_tools, clean_messages, clean_tools
-from dotspec.chat.program import EFFORTS, Program, Settings, TemplateRefusal
+from dotspec.chat.messages import Messages, chosen_tools, clean_messages, clean_tools
+from dotspec.chat.program import EFFORTS, Program, TemplateRefusal, Variables
 from dotspec.chat.reply import ReplyForm
 from dotspec.errors import ContextError, RequestError
 from dotspec.options import whole_number
@@ -127,7 +126,7 @@ def _check_flags(**flags: Any) -> None:
             raise RequestError(f"{name} must be True, False or None, not {reprlib.repr(value)}.")
 
 
-def _settings(program: Program, thinking: bool | None, effort: Any, variables: Mapping[str, Any]) -> Settings:
+def _settings(program: Program, thinking: bool | None, effort: Any, variables: Mapping[str, Any]) -> Variables:
     settings = {"add_generation_prompt": True, **variables}
     if effort is not None:
         if effort not in ("none", *EFFORTS):
@@ -144,7 +143,7 @@ def _settings(program: Program, thinking: bool | None, effort: Any, variables: M
 
 
 def _beginning(
-    program: Program, messages: Messages, tools: Messages, settings: Settings, limit: int | None
+    program: Program, messages: Messages, tools: Messages, settings: Variables, limit: int | None
 ) -> tuple[str, ReplyForm]:
     """The prompt for a new turn. An empty, closed thought at its end is how templates switch thinking off."""
     text = program.text(messages, tools, settings, limit)
@@ -159,7 +158,7 @@ def _beginning(
 
 
 def _continuing(
-    program: Program, messages: Messages, tools: Messages, settings: Settings, limit: int | None
+    program: Program, messages: Messages, tools: Messages, settings: Variables, limit: int | None
 ) -> tuple[str, ReplyForm]:
     """The prompt that ends inside the last message: in its answer, or in its thinking if it has no more."""
     *earlier, last = messages

@@ -19,7 +19,7 @@ from itertools import takewhile
 from string import Template
 from typing import Any
 
-from dotspec.chat.values import GEMMA_QUOTE, dump
+from dotspec.chat.values import GEMMA_QUOTE, as_json
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class ToolForm:
 
     def _arguments(self, arguments: Mapping[str, Any]) -> str:
         if not self.pair:
-            return dump(arguments)
+            return as_json(arguments)
         pairs = [
-            Template(self.pair).substitute(key=key, value=self._value(value), string=dump(isinstance(value, str)))
+            Template(self.pair).substitute(key=key, value=self._value(value), string=as_json(isinstance(value, str)))
             for key, value in arguments.items()
         ]
         return ", ".join(pairs).join(self.brackets) if self.brackets else "".join(pairs)
@@ -75,7 +75,7 @@ class ToolForm:
     def _value(self, value: Any) -> str:
         if isinstance(value, str) and (self.quote or not self.brackets):
             return self.quote + value + self.quote
-        return dump(value)
+        return as_json(value)
 
 
 def written(pattern: str) -> str:
@@ -219,7 +219,6 @@ FORMS = (
         pair="<ifm|arg_key>$key</ifm|arg_key>\n<ifm|arg_value>$value</ifm|arg_value>\n",
     ),
     MINICPM,
-    LFM,
     replace(
         DSML,
         name="dsml-v3.2",
@@ -256,7 +255,7 @@ FORMS = (
     QWEN_JSON,
     _listed("qwen-list", (), "<tool_call>\n", "\n</tool_call>", family="qwen"),
     ToolForm("qwen-fenced", (), f"<tool_call>\n```json\n{_OBJECT}\n```\n</tool_call>", family="qwen"),
-    _listed("phi", (), "<|tool_call|>", "<|/tool_call|>", family="qwen"),  # its template teaches none
+    _listed("phi", (r"<\|/tool_call\|>",), "<|tool_call|>", "<|/tool_call|>", family="qwen"),
     _listed("granite", (r"<\|tool_call\|>",), "<|tool_call|>"),
     _listed("nemotron", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCALL>"),
     _listed("firefunction", (r"functools\[",), " functools"),
@@ -275,4 +274,5 @@ FORMS = (
     DEEPSEEK_FENCED,
     DEEPSEEK,
     LLAMA,
+    LFM,
 )

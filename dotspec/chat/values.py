@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from dotspec.chat.scanner import Reading, Scanner, Write
+from dotspec.chat.scanner import Parsing, Scanner, Write
 
 MAX_DEPTH = 48  # a call must fit the server's limit on nesting when it comes back in a history
 GEMMA_QUOTE = '<|"|>'
@@ -20,7 +20,13 @@ _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
+def as_json(value: Any) -> str:
+    """Anything that a caller gave, for a prompt."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def dump(value: Any) -> str:
+    """What a model wrote, as valid JSON or a ValueError."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     text.encode()  # an escape may have spelled a lone surrogate
     return text
@@ -36,7 +42,7 @@ def escaping(write: Write) -> Write:
     return lambda text: write(dump(text)[1:-1])
 
 
-def read_value(scanner: Scanner, write: Write, depth: int = 0, closer: str = "") -> Reading[None]:
+def read_value(scanner: Scanner, write: Write, depth: int = 0, closer: str = "") -> Parsing[None]:
     start = yield from scanner.accept(*QUOTES, *_CLOSERS)
     if start in _CLOSERS:
         yield from read_items(scanner, write, start, depth)
@@ -52,7 +58,7 @@ def read_value(scanner: Scanner, write: Write, depth: int = 0, closer: str = "")
             write(dump(load(word)))
 
 
-def read_items(scanner: Scanner, write: Write, opener: str, depth: int = 0, keyed: bool = False) -> Reading[None]:
+def read_items(scanner: Scanner, write: Write, opener: str, depth: int = 0, keyed: bool = False) -> Parsing[None]:
     """The rest of an object or a list. With `keyed`, parentheses hold an object too."""
     if depth >= MAX_DEPTH:
         raise ValueError("nested too deeply")
@@ -71,7 +77,7 @@ def read_items(scanner: Scanner, write: Write, opener: str, depth: int = 0, keye
     write("}" if keyed else "]")
 
 
-def read_string(scanner: Scanner, quote: str) -> Reading[str]:
+def read_string(scanner: Scanner, quote: str) -> Parsing[str]:
     """The rest of a string."""
     parts: list[str] = []
     yield from _read_quoted(scanner, parts.append, quote)
@@ -83,7 +89,7 @@ def _is_plain_word(word: str) -> bool:
     return not reserved and bool(re.fullmatch(r"[^\W\d][\w./ -]*", word))
 
 
-def _read_key(scanner: Scanner) -> Reading[str]:
+def _read_key(scanner: Scanner) -> Parsing[str]:
     if quote := (yield from scanner.accept(*QUOTES)):
         key = yield from read_string(scanner, quote)
     elif not (key := (yield from scanner.run('[^:=,{}<"]')).strip()):
@@ -92,7 +98,7 @@ def _read_key(scanner: Scanner) -> Reading[str]:
     return key
 
 
-def _read_quoted(scanner: Scanner, write: Write, quote: str) -> Reading[None]:
+def _read_quoted(scanner: Scanner, write: Write, quote: str) -> Parsing[None]:
     markers = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
     while (marker := (yield from scanner.until(markers, write))) != quote:
         if not marker:
@@ -104,7 +110,7 @@ def _read_quoted(scanner: Scanner, write: Write, quote: str) -> Reading[None]:
         write(character)
 
 
-def _read_escape(scanner: Scanner) -> Reading[str]:
+def _read_escape(scanner: Scanner) -> Parsing[str]:
     """What follows a backslash. One that escapes nothing, as in a regex or a Windows path, stays."""
     letter = yield from scanner.upcoming()
     scanner.position += len(letter)

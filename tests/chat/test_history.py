@@ -45,6 +45,7 @@ FAULTY = {
     "first call only": template(calls="(m.tool_calls or [])[:1]"),
     "no system, alternating": template("", each=ALTERNATING, calls="[]"),
     "no system beside tools": template(keep="m.role != 'system' or not tools"),
+    "tools only before a question": template(before="{% set tools = tools if messages[-1].role == 'user' %}"),
     "descriptions": template(before="{% for t in tools %}{{ '' + t.function.description }}{% endfor %}"),
     "results only after calls": template(each=refuse("m.role == 'tool' and not loop.previtem.tool_calls")),
     "a user is needed": template(before=refuse("'user' not in messages | map(attribute='role')")),
@@ -108,6 +109,11 @@ def test_a_schema_that_the_template_cannot_show_is_listed_in_the_system_message(
     assert '"name": "clock"' in turns(source, [ASK], tools=TOOLS)[0].removeprefix("user:")
 
 
+def test_arguments_that_are_no_valid_json_are_still_shown():
+    said = {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": '{"a": NaN}'}}]}
+    assert '{"a": NaN}' in turns(FAULTY["no calls"], [ASK, said])[1]
+
+
 def test_a_word_switches_thinking_where_the_template_has_no_variable():
     source = "{{ messages[-1].content }}<think>{{ '</think>' if '/no_think' in messages[0].content }}"
     chat, _ = template_of(source)
@@ -126,6 +132,7 @@ NOTE = "[image omitted: this model reads only text]"
         ([result("a", [{"type": "document", "source": {"type": "text", "data": "Plain"}}])], "Plain"),
         ([result("a", [{"type": "resource", "blob": "A" * 999}])], '{"type": "resource", "blob": "..."}'),
         ([result("a", {"depth": 1.5})], '{"depth": 1.5}'),
+        ([result("a", [{"type": "file", "name": "a.txt"}])], '{"type": "file", "name": "a.txt"}'),
         ([result("a", [1, 2])], "[1, 2]"),
         ([result("a", 0)], "0"),
         ([{"role": "tool"}], ""),

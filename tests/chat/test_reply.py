@@ -72,6 +72,8 @@ def test_raw_text_is_the_decoded_tokens_even_with_invalid_bytes(tokens):
         (GEMMA, "<|channel>thought\nhm\n<channel|>Yes", "Yes", "hm"),
         *[(form, named, named, "") for form in (CLOSED, OPTIONAL) for named in NAMED],
         (OPENED, "End with `</think>`.\n</think>\nYes", "Yes", "End with `</think>`."),
+        (OPENED, "Use `a`</think>`a`", "`a`", "Use `a`"),
+        (CLOSED, '<think>Say "a"</think>"a"', '"a"', 'Say "a"'),
         (OPTIONAL, "<think> hm </think> Yes", "Yes", "hm"),
         (UNMARKED, "Hm, add.\n</think>\n\nFour.", "Four.", "Hm, add."),
         (UNMARKED, "<think>Hm</think>Four.", "Four.", "Hm"),
