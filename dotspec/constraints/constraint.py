@@ -206,13 +206,21 @@ class Constraint:
 
     @property
     def _spent(self) -> bool:
-        return self._phase is Phase.THINKING and self.form.budget is not None and self._thought >= self.form.budget
+        if self._phase is not Phase.THINKING or self.form.budget is None:
+            return False
+        return self._thought >= self.form.budget or self._needs_newline
+
+    @property
+    def _needs_newline(self) -> bool:
+        """A budget's last token ends the line. After a closer in mid-line, SmolLM3 begins new turns and no answer."""
+        form = self.form
+        last = max((form.budget or 0) - 1, -1 if form.opened else 0)  # a prompt that opens a thought ends its line
+        return self._thought == last and not self._seen and not form.harmony
 
     def _closing(self) -> list[int]:
         closer = self._closer.decode()
-        return self._tokenizer.encode_running(
-            closer if closer in self._tokenizer.specials else closer[len(self._seen) :]
-        )
+        rest = closer if closer in self._tokenizer.specials else closer[len(self._seen) :]
+        return self._tokenizer.encode_ordinary("\n") * self._needs_newline + self._tokenizer.encode_running(rest)
 
     def _match(self, token: int) -> None:
         for name, matcher in list(self._matchers.items()):
