@@ -182,7 +182,7 @@ class _CallReader:
         after = self._head[at + 1 :]
         self._calls.begin((yield from self._read_word(after[:1])))
         yield from self._skip(after)
-        if self._form.pair and not self._form.brackets and not (yield from scanner.peek("{")):
+        if self._form.has_tags and not (yield from scanner.peek("{")):
             count = yield from self._read_pairs()
             yield from self._close(complete=count > 0 and len(self._closers) == 1)
         else:

@@ -19,7 +19,7 @@ from dotspec.chat.calls import CallRules, Calls
 from dotspec.chat.markdown import Markdown
 from dotspec.chat.scanner import BLANK, WHITESPACE, Parsing, Scanner
 from dotspec.chat.stops import Stops
-from dotspec.chat.tools import HARMONY
+from dotspec.chat.tools import HARMONY, pieces
 from dotspec.results import CallDelta
 from dotspec.tokenizer import Tokenizer
 
@@ -92,8 +92,9 @@ class Reply:
             self._whole.feed(self._decoder.decode(b"", final=True))
             self._whole.close(cut)
             self._answer.feed(self._stops.held)
-        if self._stops.found and self._calls and self._calls.rules.form.pair:  # it may have come between two arguments
-            cut = self._stops.found.strip() not in self._calls.rules.form.call.partition("$arguments")[2].split()
+        form = self._form.calls and self._form.calls.form
+        if self._stops.found and form and form.has_tags:  # the stop may have come between two arguments
+            cut = self._stops.found.strip() not in pieces(form.call.partition("$arguments")[2])
         self._answer.close(cut)
         self._finished = True
 

@@ -45,6 +45,11 @@ class ToolForm:
         return '"$name",' in self.call
 
     @cached_property
+    def has_tags(self) -> bool:
+        """The arguments are unquoted values between tags, so only the call's closer shows that they are complete."""
+        return bool(self.pair) and not self.brackets
+
+    @cached_property
     def openers(self) -> tuple[str, ...]:
         """Where in a text a call may begin."""
         tags = [tag for pattern in (self.start, self.call) for tag in takewhile(is_tag, pieces(pattern))]
@@ -73,7 +78,7 @@ class ToolForm:
         return ", ".join(pairs).join(self.brackets) if self.brackets else "".join(pairs)
 
     def _value(self, value: Any) -> str:
-        if isinstance(value, str) and (self.quote or not self.brackets):
+        if isinstance(value, str) and (self.quote or self.has_tags):
             return self.quote + value + self.quote
         return as_json(value)
 

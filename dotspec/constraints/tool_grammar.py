@@ -102,7 +102,7 @@ class _Grammar:
         self._depth = 0
         lead, trigger, head = _cut_opening(form)
         tail = form.call.partition("$arguments")[2]
-        if form.pair and not form.brackets:  # the pairs bring their own whitespace
+        if form.has_tags:  # the pairs bring their own whitespace
             head = head.rstrip()
             tail = " " + tail
         triggered: dict[str, list[str]] = {}

@@ -253,7 +253,17 @@ def mangled(rng, form, thinking):
         other = write(rng.choice(list(WRITERS)), ("run", ARGUMENTS))
         start, at = rng.randrange(len(other)), rng.randrange(len(text) + 1)
         scrap = rng.choice(
-            ["", other[start : start + rng.randrange(30)], *thinking, *TRICKY, "\\u", "\\ud83e", "1e999"]
+            [
+                "",
+                other[start : start + rng.randrange(30)],
+                *thinking,
+                *TRICKY,
+                "\\u",
+                "\\ud83e",
+                "1e999",
+                "`",
+                "\n```\n",
+            ]
         )
         text = text[:at] + scrap * rng.choice([1, 1, 1, 1, 2, 150]) + text[at + rng.randrange(8) :]
     return text
