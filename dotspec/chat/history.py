@@ -133,6 +133,10 @@ def with_user_first(messages: Messages, form: ToolForm) -> Messages:
     return messages if at < len(messages) and messages[at]["role"] == "user" else _with_empty_user(messages)
 
 
+def with_user_last(messages: Messages, form: ToolForm) -> Messages:
+    return [*messages, {"role": "user", "content": _NOTHING}] if messages[-1]["role"] == "assistant" else messages
+
+
 def with_any_user(messages: Messages, form: ToolForm) -> Messages:
     """Templates tell a wrapped result from a user's question by its tag."""
     asked = any(m["role"] == "user" and not m["content"].startswith(RESULT_TAGS[0]) for m in messages)
@@ -206,6 +210,7 @@ REPAIRS: tuple[Repair, ...] = (
     with_one_system,
     with_any_user,
     with_user_first,
+    with_user_last,
     with_turns_joined,
     with_single_calls,
     with_turns_ended,

@@ -14,7 +14,22 @@ from dotspec.chat.messages import Messages
 
 # A letter is a message: system, user, assistant, an empty assistant, or a tool's result. A digit is an assistant's
 # message with so many calls, and "+" gives that message text too.
-_CONVERSATIONS = ("SU+2RRAU", "SU1R", "U+1R+1R", "SSUASU", "UUAAU", "U1RU", "U1U", "URAR", "AU", "1RU", "S1R", "UEU")
+_CONVERSATIONS = (
+    "SU+2RRAU",
+    "SU1R",
+    "U+1R+1R",
+    "SSUASU",
+    "UUAAU",
+    "UA",
+    "S",
+    "U1RU",
+    "U1U",
+    "URAR",
+    "AU",
+    "1RU",
+    "S1R",
+    "UEU",
+)
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant", "R": "tool"}
 
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}}

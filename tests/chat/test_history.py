@@ -46,6 +46,7 @@ FAULTY = {
     "no system, alternating": template("", each=ALTERNATING, calls="[]"),
     "no system beside tools": template(keep="m.role != 'system' or not tools"),
     "tools only before a question": template(before="{% set tools = tools if messages[-1].role == 'user' %}"),
+    "no last assistant": template(text="'' if loop.last and m.role == 'assistant' else m.content"),
     "descriptions": template(before="{% for t in tools %}{{ '' + t.function.description }}{% endfor %}"),
     "results only after calls": template(each=refuse("m.role == 'tool' and not loop.previtem.tool_calls")),
     "a user is needed": template(before=refuse("'user' not in messages | map(attribute='role')")),
