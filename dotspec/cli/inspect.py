@@ -24,7 +24,7 @@ def inspect(
     """Say what a file is, how it can speculate, and how much memory it needs."""
     from dotspec.engine import inspection
 
-    report = inspection.inspect(model, draft, context, head)
+    report = inspection.inspect(model, draft or "auto", context, head or "auto")
     if as_json:
         terminal.write_json(report)
     else:
@@ -88,6 +88,7 @@ def _running_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows += [("", f"{name}: {_DRAFTERS[name]}") for name in others]
     if speculation["no_mtp_reason"]:
         rows.append(("", f"no mtp: {speculation['no_mtp_reason']}"))
+    rows.append(("Why", speculation["reason"]))
     parts = ", ".join(f"{name} {size(count)}" for name, count in memory["parts"].items())
     rows += [
         ("Memory", f"about {size(memory['short_bytes'])} for a short exchange"),

@@ -17,7 +17,7 @@ def pull(model: flags.Model) -> None:
     """Download a model and its drafter, without running them."""
     from dotspec.engine import inspection
 
-    report = inspection.inspect(model)
+    report = inspection.inspect(model, download=True)
     if not report["runs"]:
         terminal.error(report["problem"])
         raise typer.Exit(1)

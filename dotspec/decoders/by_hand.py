@@ -21,7 +21,8 @@ from dotspec.results import Completion, Stats
 
 class ManualSequence(Sequence):
     def __init__(self, decoder: ByHand, prompt: list[int], options: Options, drafters: list[Drafter]) -> None:
-        super().__init__(decoder.model, prompt, options, decoder.model.rules_for(options), drafters)
+        states = {drafter: drafter.create_state(prompt, options) for drafter in drafters}
+        super().__init__(decoder.model, prompt, options, decoder.model.rules_for(options), states)
         self.decoder = decoder
         self.open_round: RoundRecord | None = None  # from `verify` until `commit`
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from dotspec.decoders.decoder import Decoder, MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.drafters.base import Drafter
 from dotspec.drafters.custom import CustomDrafter
+from dotspec.drafters.foreign import model_drafter
 from dotspec.drafters.grammar import GrammarDrafter
 from dotspec.drafters.lookup import LookupDrafter, PredictionDrafter
-from dotspec.drafters.model import ModelDrafter
 from dotspec.drafters.mtp import HeadDrafter
 from dotspec.errors import RequestError
 from dotspec.models import Model
@@ -43,7 +43,7 @@ class Chooser:
         if model.head:
             self.by_name["mtp"] = HeadDrafter(model.head)
         if draft_model:
-            self.by_name["model"] = ModelDrafter(draft_model, model)
+            self.by_name["model"] = model_drafter(draft_model, model)
 
     def choose(self, options: Options) -> Speculation:
         name = options.drafter

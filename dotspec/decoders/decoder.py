@@ -14,7 +14,7 @@ from dotspec.decoders.by_hand import ByHand
 from dotspec.decoders.sequence import Sequence, by_drafter, failing_alone
 from dotspec.drafters.base import Drafter
 from dotspec.drafters.draft import Draft, RoundRecord
-from dotspec.drafters.model import ModelDrafter
+from dotspec.drafters.foreign import model_drafter
 from dotspec.drafters.mtp import HeadDrafter
 from dotspec.drafters.planner import Planner
 from dotspec.models import Feed, Model
@@ -31,11 +31,11 @@ class Decoder(ByHand):
         """Extend each sequence by one token, and by one more for each accepted draft."""
         started = perf_counter()
 
-        # 1. Draft. The planner asks the drafters for one guess after another, while another is worth its cost.
+        # Draft. The planner asks the drafters for one guess after another, while another is worth its cost.
         drafts = self.propose(depths)
         drafted = perf_counter()
 
-        # 2. Verify. One trunk pass over [newest token, guesses] of all sequences gives logits for each of those rows.
+        # Verify. One trunk pass over [newest token, guesses] of all sequences gives logits for each of those rows.
         outputs = self.model.verify([sequence.feed(draft.tokens) for sequence, draft in drafts.items()])
         verified = perf_counter()
 
@@ -43,15 +43,15 @@ class Decoder(ByHand):
         kept: dict[Sequence, np.ndarray] = {}
         for (sequence, draft), (hidden, logits) in zip(drafts.items(), outputs, strict=True):
             with failing_alone(sequence):
-                # 3. Accept. Emit the trunk's own picks, up to the first that differs from its guess.
+                # Accept. Emit the trunk's own picks, up to the first that differs from its guess.
                 tokens = sequence.accept(draft.tokens, logits)
 
-                # 4. Commit. Keep the rows that emitted a token, and drop the rest.
+                # Commit. Keep the rows that emitted a token, and drop the rest.
                 kept[sequence] = hidden[: len(tokens)]
                 sequence.commit(kept[sequence], logits[: len(tokens)])
                 records[sequence] = RoundRecord(draft, tokens, logits, drafted - started, verified - drafted)
 
-        # 5. Catch up. The drafters take in what the trunk has kept, whoever had guessed it.
+        # Catch up. The drafters take in what the trunk has kept, whoever had guessed it.
         self.catch_up(kept)
         seconds = perf_counter() - started
         return {sequence: record._replace(seconds=seconds) for sequence, record in records.items()}
@@ -123,7 +123,7 @@ class SpeculativeDecoder(Decoder):
     """Its drafter is a second model, or another that needs only tokens. With neither, this is plain decoding."""
 
     def __init__(self, model: Model, draft_model: Model | None, *, drafter: Drafter | None = None) -> None:
-        super().__init__(model, ModelDrafter(draft_model, model) if draft_model else drafter)
+        super().__init__(model, model_drafter(draft_model, model) if draft_model else drafter)
         self.draft_model = draft_model
 
     def catch_up(self, kept: dict[Sequence, np.ndarray]) -> None:

@@ -33,7 +33,7 @@ class Sequence:
         prompt: list[int],
         options: Options,
         rules: Rules,
-        drafters: Iterable[Drafter] = (),
+        drafter_states: dict[Drafter, Any],
         reason: str = "",
     ) -> None:
         """The last of the drafters is the main one, and `reason` says why."""
@@ -52,7 +52,7 @@ class Sequence:
         self.finish_reason: str | None = None if options.max_tokens else "length"
         self.error: BaseException | None = None  # what ended this sequence, and only this one
 
-        self.drafter_states = {drafter: drafter.create_state(prompt, options) for drafter in drafters}
+        self.drafter_states = drafter_states
         self.drafter = next(reversed(self.drafter_states), None)
         self.short_list = self.drafter.create_short_list(model, options) if self.drafter else None
         self.log = ReplyLog(self.drafter.source if self.drafter else "plain", reason, len(prompt), options.trace)

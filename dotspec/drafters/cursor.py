@@ -60,7 +60,7 @@ class Cursor:
         """Pick from a drafter's logits as the target would: same bias, penalties, constraint, filters and noise."""
         ids, logits = scores
         temperature = self._sampler.options.temperature
-        logits = self._sampler.adjust(logits, ids, self.text, self._allowed(), self.depth)
+        logits = self._sampler.adjust(logits, ids, self.text, self.allowed(), self.depth)
         index = best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             return None
@@ -71,14 +71,15 @@ class Cursor:
 
     def offer(self, token: int, confidence: float) -> Proposal | None:
         """A guess that was made without logits, unless the constraint forbids it."""
-        allowed = self._allowed()
+        allowed = self.allowed()
         return Proposal(token, confidence) if allowed is None or allowed[token] else None
 
     def forced(self) -> list[int]:
         """The tokens that the constraint leaves no choice about."""
         return self._mask.forced() if self._mask else []
 
-    def _allowed(self) -> np.ndarray | None:
+    def allowed(self) -> np.ndarray | None:
+        """The mask for the next token."""
         if self._mask and self._allowed_next is None:
             try:
                 self._allowed_next = self._mask.allowed()

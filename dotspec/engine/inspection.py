@@ -13,10 +13,11 @@ from typing import Any
 
 from dotspec import hub
 from dotspec.decoders.choice import available_drafters
+from dotspec.engine.discovery import AUTO, find_models
 from dotspec.engine.machine import free_memory
 from dotspec.engine.prefix_cache import MOST_SNAPSHOTS
 from dotspec.engine.scheduler import SNAPSHOT_EVERY
-from dotspec.engine.wiring import Source, WiredModels, wire
+from dotspec.engine.wiring import Source, WiredModels
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.kernels.tape import Backend
@@ -32,20 +33,24 @@ ACTIVATIONS = 8  # float32 buffers, each as wide as the widest layer
 
 
 def inspect(
-    model: Source, draft: Source | None = None, context: int | None = None, head: Source | None = None
+    model: Source,
+    draft: Source | None = AUTO,
+    context: int | None = None,
+    head: Source | None = AUTO,
+    download: bool = False,
 ) -> dict[str, Any]:
     """docs/CLI.md describes the result. A sound GGUF file that cannot be run is described too, with its `problem`."""
     context = context if context is None else whole_number("context", context, 1)
     file = GGUFFile(hub.resolve(model))
     report = _describe(file)
     for key, source in ("draft", draft), ("head", head):
-        report[key] = None if source is None else _describe(GGUFFile(hub.resolve(source)))
+        report[key] = None if source in (AUTO, None) else _describe(GGUFFile(hub.resolve(source)))
     try:
-        wired = wire(model, draft, "auto", Backend(compiled=False), head)
+        wired = find_models(model, draft, head, AUTO, Backend(compiled=False), download)
     except ModelError as error:
         return report | {"runs": False, "problem": str(error), "speculation": None, "memory": None}
-    if draft is None and head is None and len(wired.weights) > 1:  # found beside the model on the hub
-        report["draft"] = _describe(wired.weights[1].file)
+    for weights in wired.optional:
+        report["head" if weights is wired.head_weights else "draft"] = _describe(weights.file)
     tokens = context or min(USUAL, wired.model.context)
     parts = memory_parts(wired, tokens)
     memory = {
@@ -101,7 +106,7 @@ def _speculation(wired: WiredModels) -> dict[str, Any]:
     """The drafters, in the order that `drafter="auto"` prefers them."""
     model = wired.model
     drafters = available_drafters(model, wired.draft_model)
-    return {"drafters": drafters, "default": drafters[0], "no_mtp_reason": model.no_head_reason}
+    return {"drafters": drafters, "default": drafters[0], "reason": wired.reason, "no_mtp_reason": model.no_head_reason}
 
 
 def memory_parts(wired: WiredModels, tokens: int) -> dict[str, int]:

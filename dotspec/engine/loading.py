@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from dotspec.engine.discovery import find_models
 from dotspec.engine.disk_cache import DiskCache, model_key
 from dotspec.engine.engine import Engine
 from dotspec.engine.machine import default_threads, free_memory
 from dotspec.engine.prefix_cache import PrefixCache
 from dotspec.engine.scheduler import Scheduler
-from dotspec.engine.wiring import Source, WiredModels, wire
-from dotspec.errors import RequestError
+from dotspec.engine.wiring import Source, WiredModels
+from dotspec.errors import ModelError, RequestError
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
 from dotspec.kernels.tape import Backend
 from dotspec.kernels.tuner import tune
@@ -28,8 +29,8 @@ DISK_BYTES = 8 << 30
 def load(
     model: Source,
     *,
-    draft: Source | None = None,
-    head: Source | None = None,
+    draft: Source | None = "auto",
+    head: Source | None = "auto",
     mtp: bool | Literal["auto"] = "auto",
     threads: int | None = None,
     context: int | None = None,
@@ -45,8 +46,8 @@ def load(
 
     Args:
         model: The path of a GGUF file, "hf:OWNER/REPO:QUANT", "ollama:NAME:TAG", or "fable", which is bundled.
-        draft: A draft model, an MTP side file or a Gemma 4 assistant.
-        head: A file with an MTP head: a side file, a trained head, or a whole model of the same shape.
+        draft: A draft model with any tokenizer. "auto" finds one, and None does without.
+        head: A file with an MTP head, in place of the model's own. "auto" finds one, and None does without.
         mtp: True demands a head, and False leaves it unread.
         threads: By default, one for each physical core.
         context: The most tokens in a prompt and its reply. By default, the trained length.
@@ -74,7 +75,7 @@ def load(
     if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
         raise RequestError(f"cache_dir must be the path of a folder, not {cache_dir!r}.")
 
-    wired = wire(model, draft, mtp, Backend(threads, compiled=backend == "numba"), head)
+    wired = find_models(model, draft, head, mtp, Backend(threads, compiled=backend == "numba"))
     wired.model.context = context or wired.model.context
     disk = None if cache_dir is None else _disk_cache(wired, cache_dir, disk_bytes)
     _read_weights(wired, progress)
@@ -111,7 +112,16 @@ def _read_weights(wired: WiredModels, progress: Progress | None) -> None:
     in_memory = resident(wired.matrices, memory)
     if len(in_memory) < len(wired.matrices):
         _say_what_does_not_fit(wired.matrices, in_memory, memory)
-    load_matrices(wired.model.backend, in_memory, advance)
+    for weights in wired.weights:
+        try:
+            load_matrices(
+                wired.model.backend, [each for each in weights.matrices.values() if each in in_memory], advance
+            )
+        except (ModelError, MemoryError) as error:
+            if weights not in wired.optional:
+                raise
+            wired.drop(weights, f"{weights.file.path.name} could not be loaded")
+            logging.getLogger("dotspec").warning(f"The model runs without its drafter. {error}")
     advance(total)
 
 

@@ -67,7 +67,8 @@ class PrefixCache:
         labels = [label for label in (*in_memory, *(self.disk.labels() if self.disk else ())) if label.salt == salt]
         shared = {label: _common_length(label.tokens, prompt) for label in labels}
         usable = {label: _usable_length(label, sequence, shared[label]) for label in labels}
-        for label in sorted(labels, key=lambda label: -usable[label]):  # among equals, one in memory
+        # Among equals, the one that rewinds least, and then one in memory.
+        for label in sorted(labels, key=lambda label: (-usable[label], len(label.tokens))):
             if usable[label] and (best := in_memory.get(label) or self._load(label, sequence)):
                 self._keep(best)
                 drafter_state = best.drafter_state if sequence.saved_state else None

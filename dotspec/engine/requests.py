@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dotspec.chat import KEYWORDS, ChatPrompt, ChatTemplate, ReplyForm
 from dotspec.decoders.choice import Chooser
 from dotspec.decoders.sequence import Sequence, check_prompt_length
+from dotspec.drafters.foreign import ForeignDrafter
 from dotspec.engine.functions import as_tools
 from dotspec.engine.jobs import ReplyJob, RowsTask, ScoreTask
 from dotspec.engine.text import text_rules
@@ -24,6 +25,11 @@ def is_chat(given: Any) -> bool:
     return isinstance(given, list | tuple) and any(isinstance(item, Mapping) for item in given[:1])
 
 
+class PreparedPrompt(NamedTuple):
+    chat: ChatPrompt
+    for_drafter: list[int] | None = None  # the same conversation in a draft model's own template and tokens
+
+
 class JobMaker:
     def __init__(self, chooser: Chooser, chat_template: str | None) -> None:
         self.chooser = chooser
@@ -31,6 +37,9 @@ class JobMaker:
         self.tokenizer = chooser.model.tokenizer
         self._metadata = chooser.model.weights.file.metadata
         self._template = ChatTemplate(self._metadata, self.tokenizer, chat_template)
+        self._drafter_template = None
+        if isinstance(drafter := chooser.by_name.get("model"), ForeignDrafter):
+            self._drafter_template = ChatTemplate(drafter.model.weights.file.metadata, drafter.model.tokenizer)
 
     def parse(self, given: Mapping[str, Any], for_chat: bool) -> tuple[dict[str, Any], Options]:
         """The template's keywords, and the options."""
@@ -43,7 +52,7 @@ class JobMaker:
     def render(self, messages: Any, keywords: dict[str, Any], limit: int | None) -> ChatPrompt:
         return self._template.render(self._conversation(messages), limit=limit, **keywords)
 
-    def prompt(self, given: Any, for_chat: bool, keywords: dict[str, Any], options: Options) -> ChatPrompt:
+    def prompt(self, given: Any, for_chat: bool, keywords: dict[str, Any], options: Options) -> PreparedPrompt:
         """Text that is far too long is refused before it is tokenized."""
         limit = min(self.model.context - 1, options.max_prompt_tokens or self.model.context)
         if for_chat:
@@ -52,7 +61,12 @@ class JobMaker:
             tokens = self.tokenizer.prompt(given, limit=limit) if isinstance(given, str) else self._ids(given)
             prompt = ChatPrompt(tokens, (), ReplyForm())
         check_prompt_length(len(prompt.tokens), self.model.context, options.max_prompt_tokens)
-        return prompt
+        if for_chat and self._drafter_template and options.draft_tokens and options.drafter in ("auto", "model"):
+            with contextlib.suppress(RequestError):  # then it reads the target's prompt
+                return PreparedPrompt(
+                    prompt, self._drafter_template.render(self._conversation(given), **keywords).tokens
+                )
+        return PreparedPrompt(prompt)
 
     def will_think(self, messages: Any, given: Mapping[str, Any]) -> bool:
         """Whether the template leaves the reply free to think. A system message can switch that off too."""
@@ -67,10 +81,17 @@ class JobMaker:
         chat_keywords, options = self.parse(keywords, for_chat)
         return self.reply_to(self.prompt(given, for_chat, chat_keywords, options), options, streaming)
 
-    def reply_to(self, prompt: ChatPrompt, options: Options, streaming: bool = False) -> ReplyJob:
+    def reply_to(self, prepared: PreparedPrompt, options: Options, streaming: bool = False) -> ReplyJob:
+        prompt = prepared.chat
         decoder, drafters, reason = self.chooser.choose(options)
+        states = {
+            drafter: drafter.create_state(prompt.tokens, options, prepared.for_drafter)
+            if isinstance(drafter, ForeignDrafter)
+            else drafter.create_state(prompt.tokens, options)
+            for drafter in drafters
+        }
         mask, listener = text_rules(self.tokenizer, self.model.vocab_size, prompt.form, options)
-        sequence = Sequence(self.model, prompt.tokens, options, Rules(mask, listener), drafters, reason)
+        sequence = Sequence(self.model, prompt.tokens, options, Rules(mask, listener), states, reason)
         return ReplyJob(decoder, sequence, listener, prompt.marks, streaming)
 
     def score(self, given: Any, choices: Any, keywords: Mapping[str, Any]) -> ScoreTask:
@@ -78,8 +99,8 @@ class JobMaker:
             raise RequestError(f"score takes a list of choices, not {type(choices).__name__}.")
         if unknown := keywords.keys() - ScoreOptions.__annotations__.keys():
             raise RequestError(f"score takes no option {min(unknown)!r}.")
-        chat_keywords, options = self.parse(keywords, is_chat(given))
-        prompt = self.prompt(given, is_chat(given), chat_keywords, options)
+        chat_keywords, options = self.parse({**keywords, "draft_tokens": 0}, is_chat(given))
+        prompt = self.prompt(given, is_chat(given), chat_keywords, options).chat
         tokens = [self._choice(choice) for choice in choices]
         self._require_fit(len(prompt.tokens) + max(map(len, tokens), default=0))
         return ScoreTask(self.chooser.decoder, self._bare_sequence(prompt.tokens, options), prompt.marks, tokens)
@@ -88,7 +109,7 @@ class JobMaker:
         return RowsTask(self.chooser.decoder, self._bare_sequence(self._ids(given), Options()), as_logits)
 
     def _bare_sequence(self, tokens: list[int], options: Options) -> Sequence:
-        return Sequence(self.model, tokens, options, self.model.rules_for(options))
+        return Sequence(self.model, tokens, options, self.model.rules_for(options), {})
 
     def _conversation(self, given: Any) -> Any:
         """The messages, after those that the model brings along: a Modelfile's SYSTEM and MESSAGE lines."""

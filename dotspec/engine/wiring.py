@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
 
 from dotspec import hub
 from dotspec.engine.text import raw_text_rules
@@ -19,26 +18,78 @@ from dotspec.nn.weights import MissingTensor, Weights
 Source = str | os.PathLike[str]
 
 
-@dataclass
 class WiredModels:
-    """Models that are wired and checked, with their weights still in the files."""
+    """A model and its drafters, with their weights still in the files. A drafter that does not fit changes nothing."""
 
-    model: Model
-    draft_model: Model | None
-    weights: list[Weights]  # one for each file
+    def __init__(self, file: GGUFFile, backend: Backend) -> None:
+        self.model = _wire_model(file, backend)
+        self.draft_model: Model | None = None
+        self.head_weights: Weights | None = None  # if the head has a file of its own
+        self.optional: list[Weights] = []  # of the drafters that were found, and not named
+        self.advice = ""  # on what would speed the model up
+        self.no_draft_reason = "no draft model is loaded"
+        self._head_reason = "the model has an MTP head"
+        self._draft_reason = ""
+
+    @property
+    def weights(self) -> list[Weights]:
+        """One for each file."""
+        draft_weights = self.draft_model.weights if self.draft_model else None
+        return [weights for weights in (self.model.weights, self.head_weights, draft_weights) if weights]
 
     @property
     def matrices(self) -> list[Matrix]:
         return [matrix for weights in self.weights for matrix in weights.matrices.values()]
 
     @property
+    def has_drafter(self) -> bool:
+        return bool(self.draft_model or self.model.head)
+
+    @property
     def reason(self) -> str:
         """Why the default drafter is what it is."""
-        if self.draft_model:
-            return "a draft model is loaded"
-        if self.model.head:
-            return "the model has an MTP head"
-        return f"MTP is off: {self.model.no_head_reason}; and no draft model is loaded"
+        if self.has_drafter:
+            return self._draft_reason if self.draft_model else self._head_reason
+        return f"MTP is off: {self.model.no_head_reason}; and {self.no_draft_reason}. {self.advice}".rstrip(". ")
+
+    def add_own_head(self) -> None:
+        weights = self.model.weights
+        before = set(weights.matrices)
+        try:
+            self.model.head = self.model.read_head(weights)
+            self.model.no_head_reason = None
+        except MissingTensor as error:
+            self.model.no_head_reason = f"its MTP head is incomplete ({error})"
+            for name in weights.matrices.keys() - before:
+                del weights.matrices[name]
+
+    def add_head(self, file: GGUFFile, reason: str, optional: bool = False) -> None:
+        model = self.model
+        _check_head_file(model, file)
+        weights = Weights(file)
+        is_trained = file.architecture == trained_head.ARCHITECTURE
+        model.head = trained_head.TrainedHead(weights, model) if is_trained else model.read_head(weights)
+        model.no_head_reason = None
+        self.head_weights = weights
+        self.optional += [weights] if optional else []
+        self._head_reason = reason
+
+    def add_draft_model(self, file: GGUFFile, reason: str, optional: bool = False, context: int | None = None) -> None:
+        self.draft_model = _wire_model(file, self.model.backend)
+        self.draft_model.context = min(self.draft_model.context, context or self.draft_model.context)
+        self.optional += [self.draft_model.weights] if optional else []
+        self._draft_reason = reason
+
+    def drop(self, weights: Weights, why: str) -> None:
+        """Do without an optional drafter."""
+        self.optional.remove(weights)
+        if weights is self.head_weights:
+            self.head_weights = None
+            self.model.head = None
+            self.model.no_head_reason = why
+        else:
+            self.draft_model = None
+            self.no_draft_reason = why
 
 
 def is_head_file(file: GGUFFile) -> bool:
@@ -48,39 +99,6 @@ def is_head_file(file: GGUFFile) -> bool:
             f"Use one whose architecture is {' or '.join(ASSISTANTS)}."
         )
     return file.architecture in (*ASSISTANTS, trained_head.ARCHITECTURE) or file.is_side_file
-
-
-def wire(
-    source: Source, draft: Source | None, mtp: bool | str, backend: Backend, head: Source | None = None
-) -> WiredModels:
-    if not (isinstance(mtp, bool) or mtp == "auto"):
-        raise RequestError(f'mtp must be True, False or "auto", not {mtp!r}.')
-    model = _wire_model(_open(source), backend)
-    result = WiredModels(model, None, [model.weights])
-    own = model.weights.file
-    head_file = None if head is None else _open(head)
-    if draft is None and head is None and mtp and not own.head_blocks:
-        draft = hub.companion(source)
-    if draft is not None and not is_head_file(file := _open(draft)):
-        result.draft_model = _wire_model(file, backend)
-        model.tokenizer.check_drafter(result.draft_model.tokenizer)
-        result.weights.append(result.draft_model.weights)
-    elif draft is not None:
-        if head_file:
-            raise RequestError(f"{file.path} is a head, and so is {head_file.path}. Give only one.")
-        head_file = file
-    if head_file:
-        _check_head_file(model, head_file)
-    if not mtp:
-        model.no_head_reason = "the model was loaded with mtp=False"
-    elif head_file:
-        result.weights.append(Weights(head_file))
-        _attach_head(model, result.weights[-1])
-    elif own.head_blocks:
-        _attach_head(model, model.weights)
-    if mtp is True:
-        model.require_head()
-    return result
 
 
 def _check_head_file(model: Model, file: GGUFFile) -> None:
@@ -99,7 +117,7 @@ def _check_head_file(model: Model, file: GGUFFile) -> None:
             raise ModelError(f"The head in {file.path} does not fit {own.path}. {error}") from None
 
 
-def _open(source: Source) -> GGUFFile:
+def open_file(source: Source) -> GGUFFile:
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"A model is named by a path or a string, not by {type(source).__name__}.")
     file = GGUFFile(hub.resolve(source))
@@ -121,17 +139,3 @@ def _wire_model(file: GGUFFile, backend: Backend) -> Model:
     model.weights.refuse_unread_keys()
     model.rules_for = functools.partial(raw_text_rules, model.tokenizer, model.vocab_size)
     return model
-
-
-def _attach_head(model: Model, weights: Weights) -> None:
-    before = dict(weights.matrices)
-    try:
-        is_trained = weights.file.architecture == trained_head.ARCHITECTURE
-        model.head = trained_head.TrainedHead(weights, model) if is_trained else model.read_head(weights)
-        model.no_head_reason = None
-    except MissingTensor as error:
-        if weights is not model.weights:
-            raise
-        model.no_head_reason = f"its MTP head is incomplete ({error})"
-        for name in weights.matrices.keys() - before:
-            del weights.matrices[name]

@@ -53,13 +53,18 @@ def shortest_choice(names: list[str], name: str) -> str:
 def drafter_for(names: list[str], model: str) -> str | None:
     """The MTP side file or Gemma assistant that goes with a model."""
     drafters = set(gguf_files(names)) - set(models(names))
+    return next(iter(drafters_for(drafters, model)), None)
+
+
+def drafters_for(drafters: Iterable[str], model: str) -> list[str]:
+    """Those of a kind that dotspec runs, the nearest to the model first."""
 
     def distance(name: str) -> tuple[int, bool, int, int]:
         """A repository may hold several models, so the name counts first. Ties go to the finer quantization."""
         shared_words = len(_words(name) & _words(model))
         return -shared_words, _quant(name) != _quant(model), abs(_bits(name) - _bits(model)), -_bits(name)
 
-    return min(sorted(name for name in drafters if not _UNSUPPORTED_DRAFTER.search(name)), key=distance, default=None)
+    return sorted(sorted(name for name in drafters if not _UNSUPPORTED_DRAFTER.search(name)), key=distance)
 
 
 def _is_language_model(name: str) -> bool:

@@ -7,8 +7,11 @@ from pathlib import Path
 from dotspec.errors import ModelError
 from dotspec.folders import data_folder
 from dotspec.gguf_loader import GGUFFile
+from dotspec.hub import files
+from dotspec.models.trained_head import ARCHITECTURE
 
 PREFIX = "head:"
+_MTP_NAME = re.compile(r"(^|[-_./])(mtp|assistant)[-_./]", re.IGNORECASE)
 
 
 def folder() -> Path:
@@ -45,6 +48,28 @@ def stored_heads(model: GGUFFile) -> list[Path]:
                     sum(head.metadata.get(f"{head.architecture}.acceptance", ())),
                 )
     return sorted(ranks, key=ranks.__getitem__, reverse=True)
+
+
+def shipped_heads() -> list[Path]:
+    return sorted((Path(__file__).parents[1] / "data" / "heads").glob("*.gguf"))
+
+
+def heads_beside(model: Path) -> list[Path]:
+    """Files near a model that may be its head, which is yet to be checked. Published ones come before trained ones.
+
+    Opening every GGUF file of a folder would take seconds, so these go by their names and by their first bytes.
+    """
+    paths = [*model.parent.glob("*.gguf"), *model.parent.glob("[mM][tT][pP]/*.gguf")]
+    names = sorted(path.relative_to(model.parent).as_posix() for path in paths if path != model)
+    published = files.drafters_for([name for name in names if _MTP_NAME.search(name)], model.name)
+    trained = [name for name in names if _is_trained_head(model.parent / name)]
+    return [model.parent / name for name in dict.fromkeys([*(n for n in published if n not in trained), *trained])]
+
+
+def _is_trained_head(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return ARCHITECTURE.encode() in file.read(128)  # the architecture is the first key
+    return False
 
 
 def text_folder(head: Path) -> Path:

@@ -83,6 +83,11 @@ class Weights:
     def optional(self, name: str, *shape: int) -> np.ndarray | None:
         return self.floats(name, *shape) if self.has(name) else None
 
+    @property
+    def active_parameters(self) -> int:
+        """Of the matrices that one token goes through."""
+        return sum(matrix.active * matrix.rows * matrix.columns for matrix in self.matrices.values())
+
     def matrix(self, name: str, *shape: int | None, active: int | None = None) -> Matrix:
         return self.adopt(self.tensor(name, *shape), active)
 

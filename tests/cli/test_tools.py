@@ -37,7 +37,12 @@ def test_inspect_reads_no_matrix_and_compiles_nothing(cli, monkeypatch, tmp_path
 
 def test_inspect_says_how_a_model_speculates(cli, inspect, tmp_path):
     trunk, side = write_model(tmp_path / "a.gguf", heads=0), write_model(tmp_path / "b.gguf", side_file=True)
-    assert inspect("fable")["speculation"] == {"drafters": ["mtp", "lookup"], "default": "mtp", "no_mtp_reason": None}
+    assert inspect("fable")["speculation"] == {
+        "drafters": ["mtp", "lookup"],
+        "default": "mtp",
+        "reason": "the model has an MTP head",
+        "no_mtp_reason": None,
+    }
     assert "no mtp: the file has no MTP head" in cli("inspect", trunk).out
     assert inspect(trunk, "--draft", side)["speculation"]["default"] == "mtp"
     paired = inspect(trunk, "--draft", trunk)

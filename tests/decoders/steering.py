@@ -117,6 +117,7 @@ def drafter_fingerprint(decoder, sequence):
     """The drafter's state, once it has taken in all that the trunk kept."""
     drafter, own = sequence.drafter, sequence.drafter_state
     if drafter.source == "model":
+        own.settle(sequence.committed, sequence.state.length)
         drafter.prefill(own, sequence.committed)
         return fingerprint(drafter.model, own.cache)
     caches = [(cache.length, cache.tentative, cached_rows(cache)) for cache in own.cache.caches]

@@ -300,8 +300,17 @@ def test_a_depth_beyond_all_reason_is_clamped(zoo):
 
 
 @pytest.mark.parametrize("length", [10, 23, 24, 25, 300])
-def test_a_drafter_that_runs_out_of_context_stops_drafting(zoo, length):
-    engine, prompt = zoo.engine("hybrid", draft=zoo.path("hybrid", context_length=24)), some_tokens(length)
+@pytest.mark.parametrize("name", ["hybrid", "llama"])
+def test_a_drafter_that_runs_out_of_context_goes_on_with_a_window(zoo, name, length):
+    engine, prompt = zoo.engine(name, draft=zoo.path(name, context_length=24)), some_tokens(length)
     reply = engine.generate(prompt, drafter="model", draft_tokens=4, max_tokens=30)
     assert outcome(reply) == outcome(engine.generate(prompt, draft_tokens=0, max_tokens=30))
-    assert (reply.stats.accepted > 0) == (length < 24) and reply.stats.drafted_per_round[-5:] == [0] * 5
+    assert sum(reply.stats.drafted_per_round[-5:]) > 0
+
+    decoder = SpeculativeDecoder(engine.model, engine.draft_model)
+    sequence = decoder.start(prompt, draft_vocab="full")
+    dropped = {10: 0, 23: 12, 24: 12, 25: 12, 300: 288}[length]
+    seen = sequence.tokens[:4] + sequence.tokens[4 + dropped :]
+    assert (
+        decoder.draft([sequence], [1]) == [[engine.logits(seen)[-1].argmax()]] and sequence.drafter_state.tokens == seen
+    )

@@ -9,7 +9,7 @@ import pytest
 import dotspec
 from dotspec import DotspecError, ModelError, RequestError
 from dotspec.cli import main
-from dotspec.engine.wiring import wire
+from dotspec.engine.discovery import find_models
 from dotspec.kernels.tape import Backend
 from dotspec.train import head_file, train_head
 from dotspec.train.material import own_tasks
@@ -20,7 +20,7 @@ from tests.fixtures.comparing import INT8_LIMIT, error
 from tests.fixtures.synthetic_gguf import build_model, write_model
 from tests.train.heads import EVERY_FAMILY, engine_logits, expected_logits, write_random_head
 
-SHIPPED = Path(__file__).parents[2] / "heads/smollm2-360m-instruct.gguf"
+SHIPPED = Path(__file__).parents[2] / "dotspec/data/heads/smollm2-360m-instruct.gguf"
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_fine_tune_borrows_a_whole_models_head_and_reads_none_of_its_trunk(zoo
     with zoo.load("hybrid", {"heads": 0}, head=zoo.path("hybrid")) as engine:
         borrowed, own = (each.generate("abc", **options) for each in (engine, zoo.engine("hybrid")))
         assert [round.guesses for round in borrowed.rounds] == [round.guesses for round in own.rounds]
-    planned = wire(zoo.path("hybrid", heads=0), None, True, Backend(compiled=False), zoo.path("hybrid"))
+    planned = find_models(zoo.path("hybrid", heads=0), None, zoo.path("hybrid"), True, Backend(compiled=False))
     assert {name.split(".")[1] for name in planned.weights[1].matrices} == {str(len(planned.model.blocks))}
 
 
