@@ -10,13 +10,13 @@ from dotspec.cli import flags, session, terminal
 
 def bench(
     model: flags.Model,
+    *,
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Your own: one on each line, or JSON.")] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="The length of each reply.")] = 96,
     repeats: Annotated[int, typer.Option(min=1, help="Time everything so many times, and take medians.")] = 1,
     retune: Annotated[bool, typer.Option("--retune", help="Time the ways to read memory again, first.")] = False,
     as_json: flags.Json = False,
-    draft: flags.Draft = None,
-    head: flags.Head = None,
+    drafting: flags.Drafting,
     threads: flags.Threads = None,
     draft_tokens: flags.DraftTokens = None,
     draft_vocab: flags.DraftVocab = None,
@@ -28,7 +28,7 @@ def bench(
 
     options = flags.Generation(draft_tokens=draft_tokens, draft_vocab=draft_vocab, temperature=temperature).options()
     named = None if prompts is None else inputs.read_prompts(prompts)
-    loading: dict[str, Any] = {"draft": draft, "head": head, "threads": threads, "cache_bytes": 0}
+    loading: dict[str, Any] = drafting.arguments() | {"threads": threads, "cache_bytes": 0}
     if retune:
         tuner.forget()
     with session.load(model, **loading) as engine, terminal.progress("Timing") as bar:

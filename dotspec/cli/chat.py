@@ -118,14 +118,13 @@ class Conversation:
         """A reply that is stopped stays in the history as far as it got. A refused message does not."""
         messages = [*self.messages, {"role": "user", "content": text}]
         start = self._start_with_room(messages)
-        prompt, options = self.defaults.fill(self.system + messages[start:], self.options)
-        chunks = self.engine.stream(prompt, **options)
+        prompt = self.system + messages[start:]
         if start > self.start:
             dropped = sum(message["role"] == "user" for message in messages[:start])
             terminal.note(f"The context is full, so the oldest turns are dropped: {dropped} so far. /save keeps them.")
         seen: list[Chunk] = []
         try:
-            session.show_reply(self.engine, chunks, seen)
+            session.show_reply(self.engine, prompt, self.defaults.fill(prompt, self.options), seen)
         except DotspecError:
             seen.clear()
             raise
@@ -139,17 +138,19 @@ class Conversation:
 
         After a drop the whole prompt needs a new prefill, so enough goes that the next turns fit too.
         """
-        context = self.engine.model.context
+        context = self.engine.context
+        options: dict[str, Any] = self.options | {"max_prompt_tokens": context}
         limit = context - max(1, min(self.options.get("max_tokens", context), context // 4))
 
         def exceeds(start: int, count: int) -> bool:
-            prompt, options = self.defaults.fill(self.system + messages[start:], self.options)
             try:
-                return len(self.engine.render(prompt, **options | {"max_prompt_tokens": context})) > count
+                return len(self.engine.render(self.system + messages[start:], **options)) > count
             except ContextError:
                 return True
 
         start = self.start
+        if exceeds(len(messages) - 1, context - 1):  # the question alone is too long, which the engine will say
+            return start
         wanted = limit
         later_turns = [at for at, message in enumerate(messages) if at > start and message["role"] == "user"]
         while later_turns and exceeds(start, wanted if len(later_turns) > 1 else limit):

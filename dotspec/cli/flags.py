@@ -1,7 +1,8 @@
 """The flags that several commands share, each declared once.
 
-`Loading` holds the arguments of `dotspec.load`, `Generation` the options of a request, and `Chatting` the keywords of
-`chat`. A command asks for a whole group by having a parameter of its type.
+`Loading` holds the arguments of `dotspec.load`, and `Drafting` just those that choose the drafter. `Generation` holds
+the options of a request, and `Chatting` the keywords of `chat`. A command asks for a whole group by having a parameter
+of its type.
 
 A flag that is not given stays None, which leaves the engine's default.
 """
@@ -25,9 +26,10 @@ def _flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
-_loading, _speculation, _sampling, _reply = (
-    functools.partial(_flag, panel) for panel in ("Loading", "Speculation", "Sampling", "Reply")
-)
+_loading = functools.partial(_flag, "Loading")
+_speculation = functools.partial(_flag, "Speculation")
+_sampling = functools.partial(_flag, "Sampling")
+_reply = functools.partial(_flag, "Reply")
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:OWNER/REPO:QUANT, ollama:NAME:TAG, or fable.")
@@ -35,22 +37,36 @@ Model = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 Recommended = Annotated[
-    bool | None, _sampling("Take what is left out from the model's file.", "--recommended/--no-recommended")
+    bool | None, _sampling("Use the model's own settings, as by default.", "--recommended/--no-recommended")
 ]
 
-Draft = Annotated[str | None, _loading("A draft model, an MTP side file or a Gemma 4 assistant.", metavar="MODEL")]
-Head = Annotated[str | None, _loading("Take the MTP head from a side file or another model.", metavar="MODEL")]
 Threads = Annotated[int | None, _loading("By default, one for each core.")]
 Backend = Annotated[str | None, _loading("numpy is slow, and compiles nothing.", metavar="numba|numpy")]
 DraftTokens = Annotated[str | None, _speculation("Drafts in a round; 0 is plain decoding.", metavar="auto|N")]
 DraftVocab = Annotated[str | None, _speculation("Draft over a short list, or every token.", metavar="auto|full")]
-Temperature = Annotated[float | None, _sampling("0, the default, is greedy.")]
+Temperature = Annotated[float | None, _sampling("0 is greedy. By default, the model's own setting, or else 0.")]
 
 
 @dataclasses.dataclass
-class Loading:
-    draft: Draft = None
-    head: Head = None
+class Drafting:
+    draft: Annotated[str | None, _loading("A draft model or a head. By default, one is found.", metavar="MODEL")] = None
+    no_draft: Annotated[bool, _loading("Look for no draft model, and download none.", "--no-draft")] = False
+    head: Annotated[str | None, _loading("An MTP head, or a model to take it from.", metavar="MODEL")] = None
+    no_head: Annotated[bool, _loading("Look for no head outside the model's file.", "--no-head")] = False
+
+    def arguments(self) -> dict[str, Any]:
+        """For `dotspec.load`, in which None turns off the search for a drafter."""
+        arguments = given(**vars(self))
+        for name in ("draft", "head"):
+            if arguments.pop(f"no_{name}"):
+                if name in arguments:
+                    raise typer.BadParameter(f"Give --{name} or --no-{name}, not both.")
+                arguments[name] = None
+        return arguments
+
+
+@dataclasses.dataclass
+class Loading(Drafting):
     mtp: Annotated[bool | None, _loading("Demand an MTP head, or leave it unread.", "--mtp/--no-mtp")] = None
     threads: Threads = None
     context: Annotated[int | None, _loading("The most tokens in a sequence. By default, the trained length.")] = None
@@ -62,7 +78,7 @@ class Loading:
     sequence_bytes: Annotated[int | None, _loading("Memory for the sequences under way.")] = None
 
     def arguments(self) -> dict[str, Any]:
-        return given(**vars(self) | {"chat_template": chat_template(self.chat_template)})
+        return super().arguments() | given(chat_template=chat_template(self.chat_template))
 
 
 @dataclasses.dataclass
@@ -73,14 +89,19 @@ class Generation:
     prediction: Annotated[str | None, _speculation("Text that the reply will resemble.", metavar="TEXT|FILE")] = None
     catchup: Annotated[str | None, _speculation("How the head takes in a round.", metavar="fused|separate")] = None
     trace: Annotated[bool, _speculation("Show each round's guesses.", "--trace")] = False
+    cache_salt: Annotated[str | None, _loading("Reuse only prompts that had this salt.")] = None
+    cache_reuse: Annotated[str | None, _loading("Reuse up to any token, or a block's end.", metavar="token|block")] = (
+        None
+    )
     temperature: Temperature = None
     top_k: Annotated[int | None, _sampling("Keep so many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens, up to this much probability.")] = None
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best one's probability.")] = None
-    seed: Annotated[int | None, _sampling("By default, random.")] = None
-    repeat_penalty: Annotated[float | None, _sampling("Scales down the logits of the last 64 tokens.")] = None
-    presence_penalty: Annotated[float | None, _sampling("Subtracted from those logits once.")] = None
-    frequency_penalty: Annotated[float | None, _sampling("Subtracted once for each occurrence.")] = None
+    seed: Annotated[int | None, _sampling("By default 0, and in chat random.")] = None
+    repeat_penalty: Annotated[float | None, _sampling("Scales down the logits of recent tokens.")] = None
+    repeat_last_n: Annotated[int | None, _sampling("How many tokens are recent. By default, 64.")] = None
+    presence_penalty: Annotated[float | None, _sampling("Subtracted from the logits of the reply's tokens.")] = None
+    frequency_penalty: Annotated[float | None, _sampling("The same, once for each occurrence.")] = None
     logit_bias: Annotated[list[str] | None, _sampling("Add to a token's logit. Repeatable.", metavar="ID=BIAS")] = None
     max_tokens: Annotated[int | None, _reply("By default, 8192.")] = None
     max_prompt_tokens: Annotated[int | None, _reply("Refuse a longer prompt.")] = None

@@ -16,20 +16,19 @@ _DRAFTERS = {
 
 def inspect(
     model: flags.Model,
-    draft: flags.Draft = None,
-    head: flags.Head = None,
+    drafting: flags.Drafting,
     context: Annotated[int | None, typer.Option(help="Estimate memory for so many tokens. By default, 4096.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Say what a file is, how it can speculate, and how much memory it needs."""
     from dotspec.engine import inspection
 
-    report = inspection.inspect(model, draft or "auto", context, head or "auto")
+    report = inspection.inspect(model, context=context, **drafting.arguments())
     if as_json:
         terminal.write_json(report)
     else:
         terminal.write_table(_file_rows(report) + (_running_rows(report) if report["runs"] else []))
-    if report["kind"] != "model" and draft is None:  # a sound drafter is no fault
+    if report["kind"] != "model" and drafting.draft is None:  # a sound drafter is no fault
         flag = "--head" if report["trained_head"] else "--draft"
         terminal.note(f"To see whether it fits a model: dotspec inspect MODEL {flag} THIS_FILE")
     elif not report["runs"]:

@@ -25,11 +25,14 @@ def perplexity(
     with terminal.waiting_for_stdin(file == "-"):
         text = inputs.read_text(file)
     arguments = flags.given(context=context, threads=threads, backend=backend)
-    with session.load(model, mtp=False, cache_bytes=0, **arguments) as engine, terminal.progress("Scoring") as progress:
-        tokens, window = engine.tokenizer.prompt(text), context or min(WINDOW, engine.model.context)
+    arguments |= {"draft": None, "head": None, "mtp": False, "cache_bytes": 0}
+    with session.load(model, **arguments) as engine, terminal.progress("Scoring") as progress:
+        tokens = engine.tokenizer.prompt(text)
+        window = context or min(WINDOW, engine.context)
         if len(tokens) < 2:
-            raise RequestError(f"{file} is too short to score: the first token is only read.")
-        total, count = 0.0, len(tokens) - 1
+            raise RequestError(f"{file} is too short to score: the first token has no score.")
+        total = 0.0
+        count = len(tokens) - 1
         for start in range(1, len(tokens), window - 1):
             progress(start - 1, count)
             opening = tokens[0] if engine.tokenizer.add_bos else tokens[start - 1]

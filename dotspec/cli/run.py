@@ -55,13 +55,14 @@ def run(
         options["continue_final_message"] = True
 
     with session.load(model, **loading.arguments()) as engine:
-        request, options = session.Defaults(engine, recommended).fill(request, options, seed=session.SEED)
+        options = session.Defaults(engine, recommended).fill(request, options, seed=session.SEED)
         if as_json:
-            reply = engine.generate(request, **options) if raw else engine.chat(request, **options)
+            with session.showing_prefill(options) as options:
+                reply = engine.generate(request, **options) if raw else engine.chat(request, **options)
             terminal.write_json(dataclasses.asdict(reply))
         else:
             seen: list[Chunk] = []
-            session.show_reply(engine, engine.stream(request, **options), seen)
+            session.show_reply(engine, request, options, seen)
             session.explain_fallback(seen[-1].stats, options)
 
 

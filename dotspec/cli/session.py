@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import dotspec
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from dotspec.engine import Engine
 
 SEED = 0  # of `run` and `batch`, so that a command repeats
+PREFILL_QUIET_SECONDS = 1
 
 
 def load(model: str, **arguments: Any) -> Engine:
@@ -34,11 +37,14 @@ def load(model: str, **arguments: Any) -> Engine:
         return dotspec.load(model, progress=progress, **arguments)
 
 
-def show_reply(engine: Engine, chunks: Iterable[Chunk], seen: list[Chunk]) -> None:
+def show_reply(engine: Engine, prompt: Any, options: dict[str, Any], seen: list[Chunk]) -> None:
     """Print a reply and then its figures. Its chunks go into `seen`, where they outlast a Ctrl-C."""
+    with showing_prefill(options) as options:
+        chunks = engine.stream(prompt, **options)
+        first = next(chunks)
     answering = False
     try:
-        for chunk in chunks:
+        for chunk in itertools.chain([first], chunks):
             seen.append(chunk)
             terminal.write(chunk.reasoning, "dim italic", aside=True)
             if chunk.text and not answering:
@@ -48,9 +54,11 @@ def show_reply(engine: Engine, chunks: Iterable[Chunk], seen: list[Chunk]) -> No
             if chunk.round:
                 show_round(engine, chunk.round)
     finally:
+        chunks.close()
         terminal.end_line()
-    for entry in (entry for chunk in seen for entry in (*(chunk.prompt_logprobs or ()), *(chunk.logprobs or ()))):
-        terminal.note(_logprob_line(engine, entry))
+    for chunk in seen:
+        for entry in (*(chunk.prompt_logprobs or ()), *(chunk.logprobs or ())):
+            terminal.note(_logprob_line(engine, entry))
     if stats := seen[-1].stats:
         terminal.note(summary(stats, sum(len(chunk.tokens) for chunk in seen), seen[-1].finish_reason))
 
@@ -83,18 +91,30 @@ def explain_fallback(stats: Stats | None, options: dict[str, Any]) -> None:
 
 
 class Defaults:
-    """Fills in what the flags leave out."""
+    """Fills in what the flags leave out, from the model's own settings, and says so once."""
 
     def __init__(self, engine: Engine, wanted: bool | None) -> None:
         self.engine = engine
-        self.wanted = wanted
-        self.announced: dict[str, Any] = {}
+        self.wanted = wanted is not False
+        self.announced = False
 
-    def fill(self, prompt: Any, options: dict[str, Any], seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        """`prompt` is a text or messages, and `seed` the one to use if nothing else gives one."""
-        found = {} if self.wanted is False else self.engine.recommended
-        taken = {name: value for name, value in found.items() if name not in options}
-        if taken and not self.announced:
-            self.announced = taken
+    def fill(self, prompt: Any, options: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
+        """`prompt` is a raw text or messages, and `seed` the one to use if nothing else gives one."""
+        own = dict(self.engine.default_options(None if isinstance(prompt, str) else prompt, **options))
+        stops = own.pop("stop", [])  # they end the model's turn, so they always apply
+        taken = {name: value for name, value in own.items() if self.wanted and name not in options}
+        if taken and options.get("temperature") != 0 and not self.announced:
+            self.announced = True
             terminal.note(f"Using the model's settings: {', '.join(f'{k} {v}' for k, v in taken.items())}.")
-        return prompt, flags.given(seed=seed) | taken | options
+        filled = flags.given(seed=seed) | taken | options
+        if stops and isinstance(given := options.get("stop", []), str | list):
+            filled["stop"] = [*stops, given] if isinstance(given, str) else stops + given
+        return filled
+
+
+@contextlib.contextmanager
+def showing_prefill(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The options of a request whose prefill shows its progress, once it has taken a while."""
+    with terminal.progress("Prefilling the prompt", delay=PREFILL_QUIET_SECONDS) as progress:
+        progress(0, 1)
+        yield options | {"prompt_progress": progress}

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -37,7 +37,8 @@ def prepare() -> None:
             # Windows gives a file or a pipe its legacy code page, which lacks most scripts.
             is_legacy = sys.platform == "win32" and not stream.isatty() and not os.environ.get("PYTHONIOENCODING")
             stream.reconfigure(encoding="utf-8" if is_legacy else None, errors="backslashreplace")
-    out, err = (Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True))
+    out = Console(markup=False, emoji=False, highlight=False)
+    err = Console(stderr=True, markup=False, emoji=False, highlight=False)
     _unfinished = None
 
 
@@ -73,7 +74,8 @@ def has_colour() -> bool:
 def write(text: str, style: str = "", *, aside: bool = False) -> None:
     """Add text to stdout, or with `aside` to stderr, at once and without wrapping it."""
     global _unfinished
-    console, text = err if aside else out, printable(text)
+    console = err if aside else out
+    text = printable(text)
     if not text:
         return
     with _lock:
@@ -132,7 +134,9 @@ def _write_unwrapped(table: Table) -> None:
 
 
 def size(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 1}f} MB"
+    if count >= 1e9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e7 else f"{count / 1e6:.1f} MB"
 
 
 @contextlib.contextmanager
@@ -148,28 +152,66 @@ def waiting_for_stdin(is_read: bool, advice: str = "") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress(title: str) -> Iterator[Callable[[int, int], None]]:
+def progress(title: str, delay: float = 0) -> Iterator[Callable[[int, int], None]]:
     """A function of (done, total) that draws a bar on a terminal, and writes a line now and then in a log.
 
-    Nothing shows before its first call, so a download that comes first has the screen to itself.
+    Nothing shows until `delay` seconds after its first call, so a download that comes first has the screen to itself.
+    Any thread may call it.
     """
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=err, transient=True, redirect_stdout=False, refresh_per_second=4)
-    task = bar.add_task(printable(title))
-    last_line = 0.0
-
-    def draw(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        bar.start()
-
-    def log(done: int, total: int) -> None:
-        nonlocal last_line
-        if not last_line or time.monotonic() - last_line > QUIET_SECONDS:
-            note(f"{title}: {done / total:.0%}" if last_line else title)
-            last_line = time.monotonic()
-
+    display = _Progress(title, delay)
     try:
-        yield draw if err.is_interactive else log
+        yield display.update
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        display.close()
+
+
+class _Progress:
+    def __init__(self, title: str, delay: float) -> None:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+        times = TimeElapsedColumn(), TimeRemainingColumn()
+        self.bar = Progress(*columns, *times, console=err, transient=True, redirect_stdout=False, refresh_per_second=4)
+        self.task = self.bar.add_task(printable(title))
+        self.title = title
+        self.timer = threading.Timer(delay, self._show)
+        self.state = "new"  # then "waiting", "shown" and "closed"
+        self.lock = threading.RLock()
+        self.logged_at = 0.0
+        self.logged_percent = 0
+
+    def update(self, done: int, total: int) -> None:
+        self.bar.update(self.task, completed=done, total=total)
+        percent = 100 * done // max(total, 1)
+        with self.lock:
+            if self.state == "new":
+                self.state = "waiting"
+                if self.timer.interval:
+                    self.timer.start()
+                else:
+                    self._show()
+            elif self.state == "waiting" and done >= total:
+                self.state = "closed"
+            elif self.state == "shown" and not err.is_interactive and percent != self.logged_percent:
+                self._log(percent)
+
+    def close(self) -> None:
+        self.timer.cancel()
+        with self.lock:
+            self.state = "closed"
+            if self.bar.live.is_started:
+                self.bar.stop()
+
+    def _show(self) -> None:
+        with self.lock:
+            if self.state == "waiting":
+                self.state = "shown"
+                self.logged_at = time.monotonic()
+                if err.is_interactive:
+                    self.bar.start()
+                else:
+                    note(self.title)
+
+    def _log(self, percent: int) -> None:
+        if time.monotonic() - self.logged_at > QUIET_SECONDS:
+            self.logged_at = time.monotonic()
+            self.logged_percent = percent
+            note(f"{self.title}: {percent}%")

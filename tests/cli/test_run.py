@@ -6,12 +6,14 @@ import inspect
 import json
 import re
 import sys
+import time
 
 import pytest
 
 import dotspec
 from dotspec.cli import flags
 from dotspec.engine import Engine
+from dotspec.engine.jobs import ReplyJob
 from dotspec.options import Options
 from tests.cli.stories import CRAB, FOX, HERON, LYNX
 from tests.fixtures.synthetic_gguf import write_model
@@ -23,7 +25,7 @@ def requests(monkeypatch):
     seen, stream = [], Engine.stream
 
     def spy(engine, prompt, **options):
-        seen.append((prompt, options))
+        seen.append((prompt, {name: value for name, value in options.items() if name != "prompt_progress"}))
         return stream(engine, prompt, **options)
 
     monkeypatch.setattr(Engine, "stream", spy)
@@ -44,8 +46,9 @@ def test_json_is_the_completion(cli):
 
 
 def test_every_option_and_load_argument_has_a_flag():
-    assert vars(flags.Generation()).keys() == vars(Options()).keys()
-    assert vars(flags.Loading()).keys() == inspect.signature(dotspec.load).parameters.keys() - {"model", "progress"}
+    assert vars(flags.Generation()).keys() == vars(Options()).keys() - {"prompt_progress"}
+    loading = vars(flags.Loading()).keys() - {"no_draft", "no_head"}
+    assert loading == inspect.signature(dotspec.load).parameters.keys() - {"model", "progress"}
 
 
 def test_flags_reach_the_engine(cli, requests):
@@ -79,7 +82,7 @@ def test_chat_keywords_and_the_prompts_logprobs(cli, requests):
 
 def test_the_files_sampling_settings_fill_in_what_is_left_out(cli, requests, tmp_path):
     model = write_model(tmp_path / "m.gguf", metadata={"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
-    given = "--top-k", 5, "--max-tokens", 1, "--backend", "numpy"
+    given = "--no-thinking", "--top-k", 5, "--max-tokens", 1, "--backend", "numpy"
     assert "settings: temperature 0.6." in cli("run", model, "Hi", *given).err
     cli("chat", model, *given, stdin=b"Hi")
     cli("run", model, "Hi", *given, "--no-recommended", "--seed", 3)
@@ -91,6 +94,46 @@ def test_the_files_sampling_settings_fill_in_what_is_left_out(cli, requests, tmp
         (0, None),
     ]
     assert {options["top_k"] for _, options in requests} == {5}
+
+
+def test_a_reply_that_thinks_is_sampled_and_still_repeats(cli, requests, tmp_path):
+    command = "run", write_model(tmp_path / "m.gguf"), "Hi", "--max-tokens", 9, "--backend", "numpy"
+    first, second = (cli(*command, "--thinking").err.splitlines()[:-1] for _ in range(2))
+    cli(*command, "--no-thinking")
+    assert first == second
+    assert [(options.get("temperature"), options.get("top_p")) for _, options in requests[1:]] == [
+        (0.6, 0.95),
+        (None,) * 2,
+    ]
+
+
+def test_the_models_stop_strings_join_the_users(cli, requests, tmp_path):
+    model = write_model(tmp_path / "m.gguf", metadata={"general.sampling.stop": ["END"]})
+    cli("run", model, "Hi", "--stop", "x", "--no-recommended", "--max-tokens", 0, "--backend", "numpy")
+    assert requests[0][1]["stop"] == ["END", "x"]
+
+
+@pytest.mark.parametrize("more", [[], ["--json"]])
+def test_a_long_prefill_shows_its_progress(cli, monkeypatch, more):
+    def slowly(job, hidden, real=ReplyJob.note_rows):
+        time.sleep(0.1)
+        real(job, hidden)
+
+    monkeypatch.setattr(ReplyJob, "note_rows", slowly)
+    monkeypatch.setattr("dotspec.cli.session.PREFILL_QUIET_SECONDS", 0.001)
+    monkeypatch.setattr("dotspec.cli.terminal.QUIET_SECONDS", 0)
+    assert re.search(r"prompt: \d\d%", cli("run", "fable", FOX["text"] * 9, "--max-tokens", 1, *more).err)
+    monkeypatch.setattr("dotspec.cli.session.PREFILL_QUIET_SECONDS", 1000)
+    assert "Prefill" not in cli("run", "fable", "Hi", "--max-tokens", 1, *more).err
+
+
+def test_no_draft_and_no_head_reach_load():
+    assert flags.Loading().arguments() == {}
+    assert flags.Loading(no_draft=True, no_head=True, mtp=False).arguments() == {
+        "draft": None,
+        "head": None,
+        "mtp": False,
+    }
 
 
 def test_a_raw_prompt_keeps_its_last_newline(cli):
@@ -182,6 +225,7 @@ def test_a_fallback_says_why(cli):
         ("run fable Hi --raw --system x", 2, "--raw"),
         ("run fable Hi --draft-tokens many", 2, "many"),
         ("run fable Hi --logit-bias 5", 2, "ID=BIAS"),
+        ("run fable Hi --draft fable --no-draft", 2, "not both"),
         ("chat", 2, "MODEL"),
     ],
 )

@@ -100,7 +100,7 @@ def _model_digest(engine: "Engine", arguments: dict[str, Any], recommended: bool
     """Of all but the row that decides an answer. A file's name and place do not, and nor does its drafter."""
     file = engine.model.weights.file
     metadata = {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer.ggml.")}
-    settings = [arguments.get("chat_template"), engine.model.context, recommended is not False]
+    settings = [arguments.get("chat_template"), engine.context, recommended is not False]
     return digest([file.fingerprint(), sorted(metadata.items()), settings])
 
 
@@ -131,7 +131,8 @@ def _answer_all(journal: Journal, answer: Callable[[Pending], tuple[Result, bool
 
 def _answer(engine: "Engine", defaults: session.Defaults, pending: Pending) -> tuple[Result, bool]:
     """The result, and whether it is an earlier one. Rows that ask the same get different seeds."""
-    prompt, options = defaults.fill(pending.row.prompt, pending.row.options, seed=session.SEED + pending.repeat)
+    prompt = pending.row.prompt
+    options = defaults.fill(prompt, pending.row.options, seed=session.SEED + pending.repeat)
     complete: Any = engine.generate if isinstance(prompt, str) else engine.chat
     if earlier := pending.unverified:
         limit = options.get("max_tokens", Options.max_tokens)

@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import pickle
 import sqlite3
 from collections.abc import Iterator
@@ -27,6 +28,12 @@ READ_AHEAD = 1000  # rows of the input at a time
 _LINE_START = b'{"id": '
 # These change how fast an answer comes, and never the answer.
 _SPEED_OPTIONS = ("draft_tokens", "drafter", "draft_vocab", "prediction", "catchup", "cache_salt", "cache_reuse")
+_REQUEST = ":model || '-' || digest || '-' || repeat"  # of a row, in SQL; `_request` is the same in Python
+_OUTDATED = f"""
+    NOT archived
+    AND request NOT IN (SELECT request FROM results WHERE archived AND request != '')
+    AND request NOT IN (SELECT {_REQUEST} FROM rows)
+"""
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE rows (position INTEGER PRIMARY KEY, id TEXT, digest TEXT, repeat INTEGER, row BLOB);
@@ -63,6 +70,8 @@ class Journal:
         self.cut = 0  # answers that reached their limit
         self.db = sqlite3.connect("")
         self.db.executescript(_SCHEMA)
+        if path.exists() and path.stat().st_size > 10**7:
+            terminal.note(f"Matching the results in {path} to the input.")
         for file in (self.archive, path):
             entries = ((request, name, line, file is not path) for request, name, line in read_results(file))
             self.db.executemany("INSERT INTO results VALUES (?, ?, ?, ?)", entries)
@@ -73,10 +82,11 @@ class Journal:
 
     @contextlib.contextmanager
     def started(self, model: str) -> Iterator[None]:
-        """Results can be added inside. Before and after, the journal is put into the input's order."""
+        """Results can be added inside. Before, outdated ones leave the journal, and after, it is put in order."""
         self.model = model
         if self.path.exists() or self.archive.exists():
-            self.reused = self._rewrite()
+            self._read_all()
+            self.reused = self._count_in_place() or self._rewrite()
         with self.path.open("ab") as self.file:
             yield
         self._rewrite()
@@ -148,6 +158,17 @@ class Journal:
         self.is_cut_short = False
         return self.count > before
 
+    def _count_in_place(self) -> int:
+        """How many results there are, if the journal can go on as it is, as after a plain stop. Otherwise 0."""
+        query = f"""SELECT count(*), total(results.id = rows.id AND NOT archived),
+            (SELECT count(*) FROM results WHERE NOT archived) FROM rows JOIN results ON request = {_REQUEST}"""
+        wanted, in_place, present = self.db.execute(query, {"model": self.model}).fetchone()
+        if not present or not wanted == in_place == present:
+            return 0
+        with self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return present if file.read() == b"\n" else 0
+
     def _rewrite(self) -> int:
         """Returns how many results the journal then has. The archive is on disk before they leave the journal."""
         count = 0
@@ -156,11 +177,9 @@ class Journal:
                 if result:
                     file.write(_line_for(row, result))
                     count += 1
-            outdated = """NOT archived AND request NOT IN (SELECT request FROM results WHERE archived AND request != '')
-                AND request NOT IN (SELECT :model || '-' || digest || '-' || repeat FROM rows)"""
-            lines = self.db.execute(f"SELECT line FROM results WHERE {outdated}", {"model": self.model})
+            lines = self.db.execute(f"SELECT line FROM results WHERE {_OUTDATED}", {"model": self.model})
             self._add_to_archive(line for (line,) in lines)
-            self.db.execute(f"UPDATE results SET archived = 1 WHERE {outdated}", {"model": self.model})
+            self.db.execute(f"UPDATE results SET archived = 1 WHERE {_OUTDATED}", {"model": self.model})
         return count
 
     def _add_to_archive(self, lines: Iterator[bytes]) -> None:
