@@ -33,7 +33,7 @@ def serve(
     recommended: flags.Recommended = None,
     max_body_bytes: Annotated[int | None, _limit("The largest request.")] = None,
     max_queue: Annotated[int | None, _limit("The most requests at a time.")] = None,
-    max_prompt_tokens: Annotated[int | None, _limit("The longest prompt.")] = None,
+    max_prompt_tokens: Annotated[int | None, _limit("The longest prompt. By default, the context.")] = None,
     loading: flags.Loading,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's protocols, with a page that shows the speculation."""
@@ -46,12 +46,10 @@ def serve(
     limits = server.Limits(**flags.given(body_bytes=max_body_bytes, queue=max_queue, prompt_tokens=max_prompt_tokens))
     settings = flags.given(allow_origins=clean_origins(allow_origin or ()) or None, recommended=recommended)
     with session.load(model, **loading.arguments()) as engine:
-        if not name:
-            name, stem = terminal.printable(short_name(model)), terminal.printable(engine.model.weights.file.path.stem)
-            settings |= {} if model == "fable" or stem == name else {"aliases": [stem]}
-        if engine.recommended and recommended is None:
-            values = ", ".join(f"{option} {value:g}" for option, value in engine.recommended.items())
-            terminal.note(f"The model's author recommends {values}. --recommended makes those the defaults.")
+        name = name or terminal.printable(short_name(model))
+        if engine.recommended and recommended is not False:
+            values = ", ".join(f"{option} {value}" for option, value in engine.recommended.items())
+            terminal.note(f"Requests get the model's own settings for what they leave out: {values}.")
         with _closing_in_time(engine):
             server.serve(engine, name=name, host=host, port=port, api_key=api_key, limits=limits, **settings)
 

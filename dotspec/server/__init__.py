@@ -1,16 +1,16 @@
 """OpenAI's and Anthropic's protocols over an engine. docs/SERVER.md is the manual.
 
-Every protocol is a translation at each end of one path. A request's bytes become JSON (`body`), a module of
-`protocols` turns that into a `Call` (`calls`), `exchange` runs it while the client stays, and the same module's `Reply`
-(`replies`) spells the engine's chunks. `app` holds the routes, `guards` decides who may use them, `limits` how many
-at once, and `listening` has the socket.
+Every protocol is a translation at each end of one path. A request's bytes become JSON (`body`), and a module of
+`protocols` turns that into a `Call` (`calls`). `exchange` runs its `choices` while the client stays, and the protocol's
+`Responder` (`replies`) encodes the engine's chunks. `app` holds the routes, `guards` decides who may use them, and
+`limits` how many at once. `listening` and `connections` have the sockets.
 """
 
 from importlib.util import find_spec
 
 from dotspec.errors import DotspecError
 
-if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+if not all(map(find_spec, ("fastapi", "uvicorn", "sse_starlette", "prometheus_client"))):
     raise DotspecError("The server needs the server extra: pip install 'dotspec[server]'.")
 
 from dotspec.server.app import create_app

@@ -1,20 +1,18 @@
 """The routes."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable
 from importlib.resources import files
-from typing import TYPE_CHECKING
+from pathlib import PurePath
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from dotspec import __version__
+from dotspec.engine import Engine
 from dotspec.errors import DotspecError
 from dotspec.server.body import Json
 from dotspec.server.calls import Body
@@ -22,27 +20,23 @@ from dotspec.server.errors import ApiError, explain
 from dotspec.server.exchange import Exchange
 from dotspec.server.guards import OriginGuard, clean_origins, key_check
 from dotspec.server.limits import DEFAULT_LIMITS, Limits
+from dotspec.server.log import RequestLog
 from dotspec.server.protocols import completions, messages, responses, tokens
-from dotspec.server.replies import Reply
+from dotspec.server.replies import Responder
 from dotspec.server.service import Service
 
-if TYPE_CHECKING:
-    from dotspec.engine import Engine
-
-POSTS: dict[str, tuple[type[Body], type[Reply] | None]] = {
-    "/v1/chat/completions": (completions.ChatRequest, completions.ChatReply),
-    "/v1/completions": (completions.TextRequest, completions.TextReply),
-    "/v1/responses": (responses.ResponsesRequest, responses.ResponsesReply),
-    "/v1/messages": (messages.MessagesRequest, messages.MessagesReply),
+POSTS: dict[str, tuple[type[Body], type[Responder] | None]] = {
+    "/v1/chat/completions": (completions.ChatRequest, completions.ChatResponder),
+    "/v1/completions": (completions.TextRequest, completions.TextResponder),
+    "/v1/responses": (responses.ResponsesRequest, responses.ResponsesResponder),
+    "/v1/messages": (messages.MessagesRequest, messages.MessagesResponder),
     "/v1/messages/count_tokens": (messages.CountRequest, None),
     "/tokenize": (tokens.TokenizeRequest, None),
     "/detokenize": (tokens.DetokenizeRequest, None),
 }
 _SCHEMA_PLACE = "#/components/schemas/{model}"
-_PAGE_POLICY = (  # the page can load nothing, and talk to this server alone
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'; "
-    "frame-ancestors 'none'"
-)
+_PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}  # Windows' own table can be wrong
+_PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"  # the page talks to this server alone
 
 
 def create_app(
@@ -52,18 +46,17 @@ def create_app(
     api_key: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
     allow_origins: Iterable[str] = (),
-    recommended: bool = False,
-    aliases: Iterable[str] = (),
+    recommended: bool = True,
 ) -> FastAPI:
     """An ASGI app that serves `engine` as the model `name`. The caller still owns the engine, and closes it."""
-    service, origins = Service(engine, name, limits, recommended), clean_origins(allow_origins)
-    names, started = {name, *aliases}, int(time.time())
-    page = files("dotspec.server").joinpath("page.html").read_bytes()
+    service = Service(engine, name, limits, recommended)
+    origins = clean_origins(allow_origins)
+    started = int(time.time())
     app = _App(title="dotspec", version=__version__, redoc_url=None)
     guarded = APIRouter(dependencies=[] if api_key is None else [Depends(key_check(api_key))])
 
-    for path, (request, reply) in POSTS.items():
-        _add_post(guarded, path, service, request, reply)
+    for path, (request, responder) in POSTS.items():
+        _add_post(guarded, path, service, request, responder)
 
     @guarded.get("/v1/models")
     async def models() -> Json:
@@ -71,10 +64,11 @@ def create_app(
 
     @guarded.get("/v1/models/{wanted:path}")
     async def model(wanted: str) -> Json:
-        if wanted not in names:
+        if wanted != name:
             raise ApiError(f"This server has one model, {name!r}.", 404, param="model", code="model_not_found")
-        context = engine.model.context
-        return {"id": wanted, "object": "model", "created": started, "owned_by": "dotspec", "max_model_len": context}
+        loaded = {"mtp": engine.model.supports_mtp, "model": engine.draft_model is not None, "lookup": True}
+        card = {"id": name, "object": "model", "created": started, "owned_by": "dotspec"}
+        return card | {"max_model_len": service.context, "drafters": [kind for kind in loaded if loaded[kind]]}
 
     @guarded.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
@@ -91,9 +85,9 @@ def create_app(
         engine.model  # noqa: B018 (a closed engine raises)
         return {"status": "ok"}
 
-    @app.get("/", include_in_schema=False)
-    async def front_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+    for file in files("dotspec.server").joinpath("page").iterdir():
+        if media_type := _PAGE_TYPES.get(PurePath(file.name).suffix):
+            _add_page_file(app, file.name, file.read_bytes(), media_type)
 
     app.include_router(guarded)
     for kind in (ApiError, DotspecError, HTTPException):
@@ -102,12 +96,21 @@ def create_app(
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     if api_key is None and "*" not in origins:
         app.add_middleware(OriginGuard, allowed=origins)
+    app.add_middleware(RequestLog)
     return app
 
 
-def _add_post(router: APIRouter, path: str, service: Service, request: type[Body], reply: type[Reply] | None) -> None:
+def _add_page_file(app: FastAPI, name: str, content: bytes, media_type: str) -> None:
+    @app.get("/" if name == "index.html" else f"/page/{name}", include_in_schema=False)
+    async def page_file() -> Response:
+        return Response(content, media_type=media_type, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+def _add_post(
+    router: APIRouter, path: str, service: Service, request: type[Body], responder: type[Responder] | None
+) -> None:
     async def exchange() -> Response:
-        return Exchange(service, request, reply)
+        return Exchange(service, request, responder)
 
     content = {"application/json": {"schema": {"$ref": _SCHEMA_PLACE.format(model=request.__name__)}}}
     described = {"requestBody": {"required": True, "content": content}}

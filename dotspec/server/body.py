@@ -4,6 +4,7 @@ Python's parser accepts more than the code after it can handle: NaN, numbers tha
 and nesting that exhausts the stack. All of that is refused here, once.
 """
 
+import asyncio
 import json
 import math
 from typing import Any
@@ -12,7 +13,7 @@ from fastapi import Request
 
 from dotspec.chat.messages import without_surrogates
 from dotspec.server.errors import ApiError
-from dotspec.server.limits import MAX_NESTING
+from dotspec.server.limits import BODY_SILENCE_SECONDS, MAX_NESTING, MAX_VALUES
 
 Json = dict[str, Any]
 
@@ -24,14 +25,21 @@ async def read_body(request: Request, limit: int) -> bytes:
     if float(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for part in request.stream():  # a chunked body declares no length
-        body += part
-        if len(body) > limit:
-            raise too_large
+    parts = request.stream()
+    try:
+        while part := await asyncio.wait_for(anext(parts, b""), BODY_SILENCE_SECONDS):
+            body += part
+            if len(body) > limit:  # a chunked body declares no length
+                raise too_large
+    except asyncio.TimeoutError:
+        raise ApiError(f"No more of the request came for {BODY_SILENCE_SECONDS:g} seconds.", 408) from None
     return bytes(body)
 
 
 def parse_body(body: bytes) -> Json:
+    if sum(map(body.count, b",[{")) > MAX_VALUES:
+        message = f"The request has more than {MAX_VALUES:,} commas and opening brackets."
+        raise ApiError(message, 413, code="request_too_large")
     too_deep = ApiError(f"The request is nested more than {MAX_NESTING} levels deep.")
     try:
         fields = json.loads(body, parse_int=_integer, parse_float=_finite, parse_constant=_finite)

@@ -19,7 +19,7 @@ from dotspec.server.body import Json, parse_body
 from dotspec.server.errors import ApiError
 from dotspec.server.limits import MAX_ALTERNATIVES, MAX_STOPS
 
-_THE_SERVERS = {"max_prompt_tokens", "prompt_logprobs"}  # options that no client may set
+_THE_SERVERS = {"max_prompt_tokens", "prompt_logprobs", "prompt_progress", "cache_reuse"}  # no client may set these
 OPTIONS = frozenset({field.name for field in dataclasses.fields(Options)} - _THE_SERVERS | {"repetition_penalty"})
 CHAT_OPTIONS = OPTIONS | frozenset(KEYWORDS)
 # What llama.cpp's and vLLM's clients mean by -1.

@@ -1,11 +1,15 @@
 """Every failure, in the shapes that OpenAI's and Anthropic's clients turn into exceptions."""
 
 import logging
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from dotspec.errors import ContextError, DotspecError, RequestError, SchemaError
+from dotspec.errors import ContextError, DotspecError, OutOfMemoryError, RequestError, SchemaError
+
+logger = logging.getLogger("dotspec.server")
 
 TOO_LONG = "context_length_exceeded"  # clients trim their history when they see this code
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -51,15 +55,21 @@ class ApiError(Exception):
         return JSONResponse(body, self.status, _HEADERS.get(self.status))
 
 
-def explain(error: Exception) -> ApiError:
-    """What the client is told about an exception."""
+def explain(error: Exception, paths: Iterable[Path] = ()) -> ApiError:
+    """What the client is told about an exception. Of the server's `paths` it learns only the files' names."""
     if isinstance(error, ApiError):
         return error
+    if not isinstance(error, DotspecError):
+        logger.error("A request failed", exc_info=error)
+        return ApiError("The server failed on this request. Its log has the details.", 500)
+    message = str(error)
+    for path in paths:
+        message = message.replace(str(path), path.name)
     if isinstance(error, SchemaError):  # not a 5xx, on which clients would ask again for the same answer
-        return ApiError(str(error), code="schema_violation", text=error.text)
+        return ApiError(message, code="schema_violation", text=error.text)
     if isinstance(error, RequestError):
-        return ApiError(str(error), code=TOO_LONG if isinstance(error, ContextError) else None)
-    if isinstance(error, DotspecError):  # the engine is closed or out of memory, or its weights are damaged
-        return ApiError(str(error), 503)
-    logging.getLogger("dotspec.server").error("A request failed", exc_info=error)
-    return ApiError("The server failed on this request. Its log has the details.", 500)
+        return ApiError(message, code=TOO_LONG if isinstance(error, ContextError) else None)
+    if isinstance(error, OutOfMemoryError):
+        return ApiError(message, 503, code="out_of_memory")
+    logger.warning("%s", error)  # the engine is closed, or its weights are damaged
+    return ApiError(message, 503)

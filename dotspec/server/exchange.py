@@ -1,64 +1,61 @@
 """One request, from its first byte to its last.
 
 The work runs beside a watch on the connection, and whichever ends first cancels the other. So a client that hangs up
-frees its sequences at once, be they waiting, reading their prompts or replying, streamed or not. Starlette's own
-responses would notice only at their next write, which is why an exchange speaks ASGI itself.
-
-The event loop only moves bytes and spells small events. Whatever grows with the request (parsing, rendering,
-tokenizing, compiling a grammar, writing a whole reply) runs on a thread of its own, so nobody waits behind it.
+frees its sequences at once, whether they are waiting, in prefill or decoding, streamed or not. An exchange also holds a
+place in the queue while it reads and writes, which is why it speaks ASGI itself.
 """
 
 import asyncio
-import concurrent.futures
 import json
-import threading
+import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request, Response
+from sse_starlette import EventSourceResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from dotspec.errors import ModelError, RequestError
 from dotspec.server.body import Json, read_body
-from dotspec.server.calls import Body, Call
+from dotspec.server.calls import Body
+from dotspec.server.choices import merged, open_choice
 from dotspec.server.errors import ApiError, explain
 from dotspec.server.limits import Ticket
-from dotspec.server.replies import Reply
+from dotspec.server.log import HUNG_UP, log_entry
+from dotspec.server.replies import Events, Responder
 from dotspec.server.service import Service
+from dotspec.server.threads import RequestThreads
 
-HUNG_UP = 499  # as nginx logs it
 LARGE_BODY = 1 << 16  # bytes
-PING_SECONDS = 5.0  # of silence in a stream
+PING_SECONDS = 5.0
 READER_SECONDS = 2.0  # for which a client may leave its reply unread and still keep its places in a full queue
 LAST_WORD_SECONDS = 0.2  # for which an error waits to be read
 _COMPILED = ("json_schema", "regex", "grammar", "tools")  # however short, these can take seconds and 300 MB
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
-
-T = TypeVar("T")
 
 
 class Exchange(Response):
-    """With a `reply`, the request makes a `call()` for the engine. Without, it has an `answer(service)` itself."""
+    """With a `responder`, the request makes a `call()` for the engine. Without, it has an `answer(service)` itself."""
 
-    def __init__(self, service: Service, request: type[Body], reply: type[Reply] | None) -> None:
+    def __init__(self, service: Service, request: type[Body], responder: type[Responder] | None) -> None:
         super().__init__()
-        self._service, self._request_type, self._reply_type = service, request, reply
-        self._arrival = self._last_write = time.monotonic()
-        self._ticket, self._outcome = Ticket(), HUNG_UP
-        self._stream: Reply | None = None  # set when a stream's status line goes out
-        self._responding = self._heavy = False
+        self._service = service
+        self._request_type = request
+        self._responder_type = responder
+        self._arrival = self._last_event = time.monotonic()
+        self._ticket = Ticket()
+        self._threads = RequestThreads(service.turns)
+        self._streaming: Responder | None = None  # set when a stream's status line goes out
+        self._responding = False
         self._writing = asyncio.Lock()
-        self._threads: list[asyncio.Future[Any]] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._raw_send = scope, receive, send
+        self._scope = scope
+        self._receive = receive
+        self._raw_send = send
+        self._entry = log_entry(scope)
+        self._entry.status = HUNG_UP
         try:
             try:
                 self._service.queue.admit(self._ticket, 1)
@@ -68,180 +65,131 @@ class Exchange(Response):
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:  # uvicorn is out of patience, or Ray reports a hang-up and nobody hears this
-            await self._fail(ApiError("The server is shutting down.", 503))
+            await self._fail(ApiError("The server is shutting down.", 503, code="shutting_down"))
         except Exception as error:
-            failure = explain(error)
-            self._outcome = failure.status
+            failure = explain(error, self._service.paths)
+            self._entry.status = failure.status
+            self._entry.code = failure.code
             await self._fail(failure)
         finally:
-            self._service.metrics.requests.labels(self._outcome).inc()
+            self._service.metrics.requests.labels(self._entry.status).inc()
 
-    def _leave_queue(self, _: object = None) -> None:
-        if self._threads:  # a thread cannot be cancelled, so its work counts until it ends
-            self._threads[0].add_done_callback(self._leave_queue)
-        else:
-            self._service.queue.release(self._ticket)
-
-    async def _serve(self) -> None:
-        with self._ticket.waiting_for_client(0):
-            data = await read_body(Request(self._scope, self._receive), self._service.limits.body_bytes)
-        self._heavy = len(data) > LARGE_BODY
-        await _first(self._answer(data), self._hang_up())
-
-    async def _hang_up(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+    def _leave_queue(self) -> None:
+        self._threads.after_all(lambda: self._service.queue.release(self._ticket))
 
     async def _give_way(self) -> None:
         await self._ticket.revoked.wait()
         raise self._service.queue.busy()
 
+    async def _hang_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def _serve(self) -> None:
+        with self._ticket.waiting_for_client(0):
+            data = await read_body(Request(self._scope, self._receive), self._service.body_bytes)
+        self._threads.is_heavy = len(data) > LARGE_BODY
+        await _first(self._answer(data), self._hang_up())
+
     async def _answer(self, data: bytes) -> None:
         service = self._service
-        body: Any = await self._prepare(self._request_type.read, data)
-        if self._reply_type is None:
-            return await self._send_whole(await self._prepare(body.answer, service))
-        call = await self._prepare(body.call)
-        self._heavy |= any(call.options.get(name) for name in _COMPILED)
-        service.queue.admit(self._ticket, len(call.prompts) * call.n)
-        streams = []
-        for prompt in call.prompts:  # Python 3.10 cannot await in a nested comprehension
-            streams.append([await self._prepare(self._open, call, prompt, i) for i in range(call.n)])
-        reply = await self._prepare(self._reply_type, body, call, service)
-        if not body.stream:
-            await self._run(streams, reply)
-            return await self._send_whole(await self._aside(reply.whole))
-        opening = await self._prepare("".join, reply.opening())
-        self._stream = reply
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await self._write(opening)
-        await _first(self._run(streams, reply), self._keep_alive(reply))
-        await self._finish((await self._aside("".join, reply.closing())).encode())
+        prepare = self._threads.prepare
+        body: Any = await prepare(self._request_type.read, data)
+        if self._responder_type is None:
+            return await self._send_whole(await prepare(body.answer, service))
+        call = await prepare(service.call_for, body)
+        self._threads.is_heavy |= any(call.options.get(name) for name in _COMPILED)
+        count = len(call.prompts) * call.n
+        service.queue.admit(self._ticket, count)
+        streams = [await prepare(open_choice, service.engine, call, index) for index in range(count)]
+        responder = await prepare(self._responder_type, body, call, service)
+        self._entry.choices = responder.choices
+        async with aclosing(merged(streams, call.n)) as chunks:
+            if body.stream:
+                return await self._send_stream(responder, chunks)
+            async for index, chunk in chunks:
+                self._record(responder, index, chunk)
+        await self._send_whole(await self._threads.run(responder.whole))
 
-    def _open(self, call: Call, prompt: Any, choice: int) -> Any:
-        """Render, tokenize and check a prompt. Nothing runs until the stream is read."""
-        service = self._service
-        options: dict[str, Any] = service.defaults | call.options
-        if type(options.get("seed")) is int:
-            options["seed"] += choice
-        try:
-            return service.engine.astream(prompt, max_prompt_tokens=service.limits.prompt_tokens, **options)
-        except ModelError as error:  # the request asks for what this model lacks, such as an MTP head
-            raise RequestError(str(error)) from None
-
-    async def _run(self, streams: list[list[Any]], reply: Reply) -> None:
-        followers: list[Awaitable[None]] = []
-        for choices in streams:
-            prompt_read = asyncio.Event()
-            for stream in choices:
-                followers.append(self._follow(stream, reply, len(followers), prompt_read))
-        await _together(followers, asyncio.FIRST_EXCEPTION)
-
-    async def _follow(self, stream: Any, reply: Reply, index: int, prompt_read: asyncio.Event) -> None:
-        metrics, first = self._service.metrics, True
-        if index % reply.call.n:  # the prompt's first choice reads it, and the others find it in the cache
-            await prompt_read.wait()
-        async with aclosing(stream):
-            async for chunk in stream:
-                if first and chunk.tokens:
-                    metrics.first_token.observe(time.monotonic() - self._arrival)
-                prompt_read.set()
-                metrics.count(chunk)
-                reply.add(index, chunk)
-                if self._stream:
-                    events = reply.events(index, chunk)
-                    await self._write(await self._aside("".join, events) if chunk.prompt_logprobs else "".join(events))
-                first = False
-
-    async def _keep_alive(self, reply: Reply) -> None:
-        while True:
-            await asyncio.sleep(self._last_write + PING_SECONDS - time.monotonic())
-            if time.monotonic() >= self._last_write + PING_SECONDS:
-                await self._write("".join(reply.ping()))
-
-    # Work that must stay off the event loop.
-
-    async def _prepare(self, function: Callable[..., T], *arguments: Any) -> T:
-        if not self._heavy:
-            return await self._aside(function, *arguments)
-        await self._service.turns.acquire()
-        return await self._aside(function, *arguments, then=self._service.turns.release)
-
-    async def _aside(self, function: Callable[..., T], *arguments: Any, then: Callable[[], None] = lambda: None) -> T:
-        """On a new thread: in a pool, slow requests would hold up quick ones, and the process's exit."""
-        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(function(*arguments))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        def ended(future: asyncio.Future[T]) -> None:
-            future.exception()  # or asyncio logs it, if the client has left
-            self._threads.remove(future)
-            then()
-
-        self._threads.append(future := asyncio.wrap_future(outcome))
-        future.add_done_callback(ended)
-        try:
-            threading.Thread(target=work, name="dotspec-request", daemon=True).start()
-        except RuntimeError as error:  # the system has no more threads; the place and the turn must still come free
-            outcome.set_exception(error)
-        await asyncio.wait([future])
-        return future.result()
+    def _record(self, responder: Responder, index: int, chunk: Any) -> None:
+        metrics = self._service.metrics
+        if chunk.tokens and not responder.choices[index].token_count:
+            metrics.first_token.observe(time.monotonic() - self._arrival)
+        metrics.count(chunk)
+        responder.add(index, chunk)
 
     # Writing.
 
     async def _send_whole(self, reply: Json) -> None:
         # `iterencode` lets other threads run, as `json.dumps` does not.
         pieces = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(reply)
-        data = await self._aside(lambda: "".join(pieces).encode())
+        data = await self._threads.run(lambda: "".join(pieces).encode())
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._finish(data)
+        for piece in self._last_pieces(data):
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+        await self._send({"type": "http.response.body"})
 
-    async def _finish(self, data: bytes) -> None:
+    async def _send_stream(self, responder: Responder, chunks: AsyncIterator[Any]) -> None:
+        opening = await self._threads.prepare(_encoded, responder.opening())
+
+        async def events() -> AsyncIterator[bytes]:
+            yield opening
+            async for index, chunk in chunks:
+                self._record(responder, index, chunk)
+                new = responder.events(index, chunk)
+                if data := await self._threads.run(_encoded, new) if chunk.prompt_logprobs else _encoded(new):
+                    self._last_event = time.monotonic()
+                    yield data
+            for piece in self._last_pieces(await self._threads.run(_encoded, responder.closing())):
+                yield piece
+
+        def ping() -> Any:
+            is_silent = time.monotonic() - self._last_event > PING_SECONDS / 2
+            return _encoded(responder.ping()) if is_silent else b""
+
+        self._streaming = responder
+        # At a shutdown the library would cut the stream at once. uvicorn gives it time, and then `_fail` says why.
+        response = EventSourceResponse(
+            events(), ping=PING_SECONDS, ping_message_factory=ping, shutdown_grace_period=math.inf
+        )
+        await response(self._scope, asyncio.Future, self._send)  # it hears of no hang-up: `_hang_up` does
+
+    def _last_pieces(self, data: bytes) -> Iterator[bytes]:
         """In pieces, so that a reader who stalls keeps a place. It is free before a good client can ask again."""
         last = max(len(data) - LARGE_BODY, 0)
-        for at in range(0, last, LARGE_BODY):
-            await self._write(data[at : min(at + LARGE_BODY, last)])
-        self._outcome = 200
+        for start in range(0, last, LARGE_BODY):
+            yield data[start : min(start + LARGE_BODY, last)]
+        self._entry.status = 200
         self._leave_queue()
-        await self._write(data[last:], more=False)
-
-    async def _write(self, data: str | bytes, more: bool = True) -> None:
-        if data:
-            body = data.encode() if isinstance(data, str) else data
-            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        yield data[last:]
 
     async def _send(self, message: Message) -> None:
         self._responding = True
-        async with self._writing:  # choices and pings take turns, so that one wait is timed at a time
+        async with self._writing:  # events and pings take turns, so that one wait is timed at a time
             with self._ticket.waiting_for_client(READER_SECONDS):
                 await self._raw_send(message)
-        self._last_write = time.monotonic()
 
     async def _fail(self, error: ApiError) -> None:
-        if self._stream:
-            last_word = self._write("".join(self._stream.failure(error)), more=False)
-        elif not self._responding:
+        if not self._responding:
             last_word = error.response(self._scope["path"])(self._scope, self._receive, self._send)
+        elif self._streaming:
+            last_word = self._send({"type": "http.response.body", "body": _encoded(self._streaming.failure(error))})
         else:
             return
         with suppress(asyncio.TimeoutError, asyncio.CancelledError):
             await asyncio.wait_for(last_word, LAST_WORD_SECONDS)
 
 
+def _encoded(events: Events) -> bytes:
+    return b"".join(event.encode() for event in events)
+
+
 async def _first(*work: Awaitable[None]) -> None:
-    await _together(work, asyncio.FIRST_COMPLETED)
-
-
-async def _together(work: Iterable[Awaitable[None]], until: str) -> None:
-    """Run side by side `until` one of asyncio.wait's conditions holds. No task outlives this call."""
+    """Run side by side until one ends. No task outlives this call."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=until)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
     finally:

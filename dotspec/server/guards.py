@@ -55,13 +55,16 @@ class OriginGuard:
     """Refuses a request that comes from a page, unless the page is the server's own or its origin is `allowed`."""
 
     def __init__(self, app: ASGIApp, allowed: list[str]) -> None:
-        self._app, self._allowed = app, allowed
+        self._app = app
+        self._allowed = allowed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope) if scope["type"] == "http" else Headers()
         origin = headers.get("origin")
         if origin is None or origin in self._allowed or _is_own(origin, headers.get("host", "")):
             return await self._app(scope, receive, send)
+        if scope["method"] == "GET" and re.search(r"/page/\w+\.js\Z", scope["path"]) and "/v1/" not in scope["path"]:
+            return await self._app(scope, receive, send)  # the page must load, to say what is wrong
         message = (
             f"Pages of {origin[:100]!r} may not use this server. Name that origin with --allow-origin, or set a key."
         )

@@ -10,6 +10,10 @@ from dataclasses import asdict, dataclass
 from dotspec.options import whole_number
 from dotspec.server.errors import ApiError
 
+LEAST_BODY_BYTES = 32 << 20  # as at Anthropic: agents send each screenshot in their history again with every turn
+BODY_BYTES_A_TOKEN = 64  # of the context; JSON takes six bytes for a character that it escapes
+BODY_SILENCE_SECONDS = 60.0
+MAX_VALUES = 1 << 21  # in a body's JSON, counted by its commas and brackets; each takes up to 100 bytes once parsed
 MAX_NESTING = 64  # levels of JSON
 MAX_STOPS = 64
 MAX_ALTERNATIVES = 20  # log-probabilities beside each token's own, as at OpenAI
@@ -18,13 +22,16 @@ MAX_LOGPROBS = 1 << 20  # in one piece of JSON, alternatives included; each take
 
 @dataclass(frozen=True)
 class Limits:
-    body_bytes: int = 2 << 20
+    """None stands for a limit that fits the model's context."""
+
+    body_bytes: int | None = None
     queue: int = 64  # sequences, running or waiting
-    prompt_tokens: int = 32768  # the model's context applies as well
+    prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            whole_number(f"The {name} limit", value, 1)
+            if value is not None or name == "queue":
+                whole_number(f"The {name} limit", value, 1)
 
 
 DEFAULT_LIMITS = Limits()

@@ -1,24 +1,24 @@
 """Runs the app under uvicorn. The socket is opened here, so that a busy port is an error and not an exit."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
+import logging
 import socket
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import uvicorn
 
+from dotspec.engine import Engine
 from dotspec.errors import DotspecError
 from dotspec.options import whole_number
 from dotspec.server.app import create_app
+from dotspec.server.connections import Connection
+from dotspec.server.errors import logger
 from dotspec.server.limits import DEFAULT_LIMITS, Limits
+from dotspec.server.log import OnceAMinute
 
-if TYPE_CHECKING:
-    from dotspec.engine import Engine
-
+_ONCE_A_MINUTE = OnceAMinute()
 GRACE_SECONDS = 3  # for running replies after Ctrl-C or SIGTERM, out of the five in which the command ends
 
 
@@ -31,20 +31,20 @@ def serve(
     api_key: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
     allow_origins: Iterable[str] = (),
-    recommended: bool = False,
-    aliases: Iterable[str] = (),
+    recommended: bool = True,
 ) -> None:
-    """Serve until Ctrl-C or SIGTERM. Port 0 takes a free one. The address goes to stderr."""
+    """Serve until Ctrl-C or SIGTERM. Port 0 takes a free one. The address goes to stderr, and by default the log."""
     app = create_app(
-        engine,
-        name=name,
-        api_key=api_key,
-        limits=limits,
-        allow_origins=allow_origins,
-        recommended=recommended,
-        aliases=aliases,
+        engine, name=name, api_key=api_key, limits=limits, allow_origins=allow_origins, recommended=recommended
     )
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS)
+    config = uvicorn.Config(
+        app, http=Connection, ws="none", log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS
+    )
+    for library in ("asyncio", "uvicorn.error"):
+        logging.getLogger(library).addFilter(_ONCE_A_MINUTE)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
     with listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
         address, port = listener.getsockname()[:2]
         address = f"[{address}]" if ":" in address else address

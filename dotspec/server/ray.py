@@ -22,7 +22,7 @@ def deployment(
     api_key: str | None = None,
     limits: Limits = DEFAULT_LIMITS,
     allow_origins: Sequence[str] = (),
-    recommended: bool = False,
+    recommended: bool = True,
     **load_options: Any,
 ) -> Any:
     """An application for `ray.serve.run`. Each replica reserves `threads` CPUs, and must be able to open `model`."""

@@ -1,6 +1,6 @@
-"""The one stream of events: the engine's chunks, and the base on which each protocol spells them.
+"""The one stream of events: the engine's chunks, and the base on which each protocol encodes them.
 
-A streamed reply is `opening`, `events` for each chunk, and `closing`. An unstreamed one is `whole`, which spells the
+A streamed reply is `opening`, `events` for each chunk, and `closing`. An unstreamed one is `whole`, which encodes the
 sum of the same chunks, so the two cannot differ.
 """
 
@@ -11,18 +11,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dotspec.results import CallDelta, Chunk, Stats
+from sse_starlette import ServerSentEvent
+
+from dotspec.results import Chunk, Stats
 from dotspec.server.body import Json
 from dotspec.server.calls import Call
 from dotspec.server.errors import ApiError
 from dotspec.server.service import Service
 
-Events = Iterator[str]
+Events = Iterator[ServerSentEvent]
 
 
-def event(data: Json, *, named: bool = False) -> str:
+def event(data: Json, *, named: bool = False) -> ServerSentEvent:
     """A server-sent event. In ASCII, since some clients also split lines at U+2028 and U+0085."""
-    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return ServerSentEvent(json.dumps(data, separators=(",", ":")), event=data["type"] if named else None, sep="\n")
 
 
 def new_id(prefix: str) -> str:
@@ -40,17 +42,21 @@ class Choice:
     stats: Stats = field(default_factory=Stats)
 
 
-class Reply(ABC):
+class Responder(ABC):
     """Only `add`, `events`, `ping` and `failure` run on the event loop. The rest may take their time."""
 
     def __init__(self, body: Any, call: Call, service: Service) -> None:
-        self.body, self.call, self.model, self.tokenizer = body, call, service.name, service.engine.tokenizer
+        self.body = body
+        self.call = call
+        self.model = service.name
+        self.tokenizer = service.engine.tokenizer
         self.choices = [Choice() for _ in range(len(call.prompts) * call.n)]  # those of a prompt are neighbours
 
     def add(self, index: int, chunk: Chunk) -> None:
         choice = self.choices[index]
         choice.token_count += len(chunk.tokens)
-        choice.finish_reason, choice.stats = chunk.finish_reason, chunk.stats or choice.stats
+        choice.finish_reason = chunk.finish_reason
+        choice.stats = chunk.stats or choice.stats
         if not self.body.stream:
             choice.chunks.append(chunk)
 
@@ -68,7 +74,7 @@ class Reply(ABC):
 
     def ping(self) -> Events:
         """What a stream says when it has nothing to say."""
-        yield ": ping\n\n"
+        yield ServerSentEvent(comment="ping", sep="\n")
 
     @abstractmethod
     def failure(self, error: ApiError) -> Events:
@@ -83,24 +89,26 @@ class Block:
     id: str = field(default_factory=lambda: new_id(""))
 
 
-class BlockReply(Reply):
+class BlockResponder(Responder):
     """For protocols whose one choice is a list of blocks, each of which begins, grows and ends before the next."""
 
     def __init__(self, body: Any, call: Call, service: Service) -> None:
         super().__init__(body, call, service)
         self.blocks: list[Block] = []
         self._open: Block | None = None
-        self._pieces: list[str] = []  # of the arguments of a call under way
+        self._pieces: dict[str, list[str]] = {}  # of each call's arguments, by its id
 
     def events(self, index: int, chunk: Chunk) -> Events:
-        deltas = list(chunk.call_deltas)
-        while deltas and self._pieces:  # a call under way comes before what follows it
-            yield from self._call(deltas.pop(0))
+        """Clients run any call that a stream begins. So calls come with the last chunk, whole and validated."""
         for kind, text in ("thinking", chunk.reasoning), ("text", chunk.text):
             if text:
                 yield from self._write(kind, text)
-        for delta in deltas:
-            yield from self._call(delta)
+        for delta in chunk.call_deltas:
+            self._pieces.setdefault(delta.id, []).append(delta.arguments)
+        for call in chunk.tool_calls:
+            yield from self._close()
+            for piece in filter(None, self._pieces[call["id"]]):
+                yield from self._write("call", piece, call["function"]["name"])
         if chunk.finish_reason:
             yield from self._close()
 
@@ -112,25 +120,14 @@ class BlockReply(Reply):
             self.blocks.append(Block("call", call["function"]["name"], call["function"]["arguments"]))
         return self.summary()
 
-    def _call(self, delta: CallDelta) -> Events:
-        """A call is sent only once it is whole. Clients run any call that a stream begins, even one that breaks off."""
-        self._pieces.append(delta.arguments)
-        if delta.state == "whole":
-            for piece in self._pieces:
-                yield from self._write("call", piece, delta.name)
-            yield from self._close()
-        if delta.state != "open":
-            self._pieces = []
-
     def _write(self, kind: str, text: str, name: str = "") -> Events:
         if not self._open or self._open.kind != kind:
             yield from self._close()
             self._open = Block(kind, name)
             self.blocks.append(self._open)
             yield from self.begin(self._open)
-        if text:
-            self._open.text += text
-            yield from self.grow(self._open, text)
+        self._open.text += text
+        yield from self.grow(self._open, text)
 
     def _close(self) -> Events:
         if self._open:

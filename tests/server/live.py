@@ -17,6 +17,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from dotspec.server import create_app
+from dotspec.server.connections import Connection
 from dotspec.server.listening import listen
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -38,7 +39,8 @@ def wait_until(condition: Callable[[], object]) -> None:
 
 
 class Live:
-    def __init__(self, engine: Any, port: int) -> None:
+    def __init__(self, engine: Any, port: int, server: Any = None) -> None:
+        self._server = server
         self.engine, self.port, self.url = engine, port, f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.client = openai.OpenAI(
@@ -71,6 +73,13 @@ class Live:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return sum(s.value for family in families for s in family.samples if (s.name, s.labels) == (name, labels))
 
+    def cut_off(self) -> None:
+        """Stop listening and drop every connection, as a killed server does."""
+        listener = self._server.servers[0]
+        listener.get_loop().call_soon_threadsafe(listener.close)
+        for connection in list(self._server.server_state.connections):
+            listener.get_loop().call_soon_threadsafe(connection.transport.abort)
+
     def begin(self, path: str, fields: dict[str, Any], withheld: int = 0) -> socket.socket:
         """Send a request, less its last `withheld` bytes, on a connection that the caller can drop."""
         body = json.dumps(fields).encode()
@@ -83,9 +92,10 @@ class Live:
 @contextmanager
 def running(engine: Any, **settings: Any) -> Iterator[Live]:
     """Serves `engine`, and closes it afterwards."""
-    server = uvicorn.Server(uvicorn.Config(create_app(engine, name="owner/model", **settings), log_config=None))
+    app = create_app(engine, **{"name": "owner/model"} | settings)
+    server = uvicorn.Server(uvicorn.Config(app, http=Connection, log_config=None))
     with engine, listen("127.0.0.1", 0) as listener:
-        live = Live(engine, listener.getsockname()[1])
+        live = Live(engine, listener.getsockname()[1], server)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

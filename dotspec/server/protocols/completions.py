@@ -7,6 +7,7 @@ from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
+from sse_starlette import ServerSentEvent
 
 from dotspec.results import Chunk, TokenLogprob
 from dotspec.server.body import Json
@@ -27,10 +28,10 @@ from dotspec.server.calls import (
 from dotspec.server.errors import ApiError
 from dotspec.server.limits import MAX_LOGPROBS
 from dotspec.server.protocols.figures import Speller, timings, usage
-from dotspec.server.replies import Events, Reply, event, new_id
+from dotspec.server.replies import Events, Responder, event, new_id
 from dotspec.server.service import Service
 
-DONE = "data: [DONE]\n\n"
+DONE = ServerSentEvent("[DONE]", sep="\n")
 
 
 class OpenAiBody(Body):
@@ -133,7 +134,7 @@ class TextRequest(ChoicesBody):
         return self._call(prompts, logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
 
 
-class ChoicesReply(Reply):
+class ChoicesResponder(Responder):
     id_prefix: str
     objects: tuple[str, str]  # what a whole reply is called, and an event
 
@@ -199,7 +200,7 @@ class ChoicesReply(Reply):
     def _content(self, index: int, chunks: list[Chunk]) -> Json: ...
 
 
-class ChatReply(ChoicesReply):
+class ChatResponder(ChoicesResponder):
     id_prefix = "chatcmpl-"
     objects = "chat.completion", "chat.completion.chunk"
 
@@ -220,7 +221,7 @@ class ChatReply(ChoicesReply):
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
 
-class TextReply(ChoicesReply):
+class TextResponder(ChoicesResponder):
     id_prefix = "cmpl-"
     objects = "text_completion", "text_completion"
 

@@ -19,6 +19,7 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.offset = 0  # in the choice's text, of the next token in `text_logprobs`
         self._piece = tokenizer.piece
+        self._end_tokens = tokenizer.end_tokens
         self._scored = _Decoder(errors="replace")
         self._traced = _Decoder(errors="replace")
 
@@ -52,7 +53,15 @@ class Speller:
         fields = dataclasses.asdict(chunk.round) if chunk.round else {"guesses": [], "stopped": None, "seconds": None}
         for guess in fields["guesses"] or ():
             guess["text"] = self._alone(guess["token"])
-        return fields | {"tokens": chunk.tokens, "texts": [self._traced.decode(self._piece(t)) for t in chunk.tokens]}
+            guess["bytes"] = self._bytes(guess["token"])
+        return fields | {
+            "tokens": chunk.tokens,
+            "texts": [self._traced.decode(self._piece(t)) for t in chunk.tokens],
+            "bytes": [self._bytes(token) for token in chunk.tokens],
+        }
+
+    def _bytes(self, token: int) -> list[int] | None:
+        return None if token in self._end_tokens else list(self._piece(token))
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}

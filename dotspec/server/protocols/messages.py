@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
+from sse_starlette import ServerSentEvent
 
 from dotspec.chat.messages import content_text
 from dotspec.results import Chunk
@@ -15,7 +16,7 @@ from dotspec.server.calls import CHAT_OPTIONS, Body, Call, Label, Many, Part, Se
 from dotspec.server.errors import ApiError
 from dotspec.server.protocols.completions import format_schema
 from dotspec.server.protocols.tokens import rendered
-from dotspec.server.replies import Block, BlockReply, Events, event, new_id
+from dotspec.server.replies import Block, BlockResponder, Events, event, new_id
 from dotspec.server.service import Service
 
 SIGNATURE = "unsigned"  # clients send thinking back only if it has one
@@ -165,7 +166,7 @@ class CountRequest(MessagesRequest):
         return {"input_tokens": len(rendered(service, call.prompts[0], call.options))}
 
 
-class MessagesReply(BlockReply):
+class MessagesResponder(BlockResponder):
     def __init__(self, body: MessagesRequest, call: Call, service: Service) -> None:
         super().__init__(body, call, service)
         self._service = service
@@ -209,7 +210,7 @@ class MessagesReply(BlockReply):
     def summary(self) -> Json:
         return self._message | {"content": list(map(_content, self.blocks)), "usage": self._usage()} | self._ending()
 
-    def _delta(self, kind: str, **fields: str) -> str:
+    def _delta(self, kind: str, **fields: str) -> ServerSentEvent:
         return _event("content_block_delta", index=len(self.blocks) - 1, delta={"type": f"{kind}_delta", **fields})
 
     def _ending(self) -> Json:
@@ -228,7 +229,7 @@ class MessagesReply(BlockReply):
         }
 
 
-def _event(kind: str, **fields: Any) -> str:
+def _event(kind: str, **fields: Any) -> ServerSentEvent:
     return event({"type": kind, **fields}, named=True)
 
 

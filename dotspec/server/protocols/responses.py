@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
+from sse_starlette import ServerSentEvent
 
 from dotspec.server.body import Json
 from dotspec.server.calls import (
@@ -30,7 +31,7 @@ from dotspec.server.calls import (
 )
 from dotspec.server.errors import ApiError
 from dotspec.server.protocols.completions import OpenAiBody, format_schema
-from dotspec.server.replies import Block, BlockReply, Events, event, new_id
+from dotspec.server.replies import Block, BlockResponder, Events, event, new_id
 from dotspec.server.service import Service
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -241,7 +242,7 @@ class ResponsesRequest(OpenAiBody):
         return messages
 
 
-class ResponsesReply(BlockReply):
+class ResponsesResponder(BlockResponder):
     def __init__(self, body: ResponsesRequest, call: Call, service: Service) -> None:
         super().__init__(body, call, service)
         self._functions = {function.full_name: function for function in body.functions()}
@@ -260,7 +261,7 @@ class ResponsesReply(BlockReply):
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "parallel_tool_calls": body.parallel_tool_calls,
-            "temperature": (service.defaults | call.options)["temperature"],
+            "temperature": call.options["temperature"],
             "tools": [],
             "tool_choice": "auto",
         } | body.model_dump(include={"tools", "tool_choice", "metadata"}, exclude_unset=True)
@@ -340,13 +341,13 @@ class ResponsesReply(BlockReply):
         text = json.loads(block.text).get("input") if block.text else None
         return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else block.text}
 
-    def _inside(self, block: Block, kind: str, **fields: Any) -> str:
+    def _inside(self, block: Block, kind: str, **fields: Any) -> ServerSentEvent:
         place = {"item_id": _item_id(block), "output_index": len(self.blocks) - 1}
         return self._event(
             f"response.{kind}", **place, **({} if block.kind == "call" else {"content_index": 0}), **fields
         )
 
-    def _event(self, kind: str, **fields: Any) -> str:
+    def _event(self, kind: str, **fields: Any) -> ServerSentEvent:
         return event({"type": kind, "sequence_number": next(self._numbers), **fields}, named=True)
 
 

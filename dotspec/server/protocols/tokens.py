@@ -37,7 +37,7 @@ class TokenizeRequest(Body):
             wanted = self.add_special or (self.prompt is not None and self.add_special_tokens)
             if wanted and tokenizer.add_bos and tokenizer.bos is not None and tokens[:1] != [tokenizer.bos]:
                 tokens = [tokenizer.bos, *tokens]
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.model.context}
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": service.context}
 
 
 class DetokenizeRequest(Body):
@@ -53,8 +53,9 @@ class DetokenizeRequest(Body):
 
 
 def rendered(service: Service, messages: list[Json], options: Json) -> list[int]:
-    return service.engine.render(messages, max_prompt_tokens=_most_tokens(service), **options)
+    options = options | {"max_prompt_tokens": _most_tokens(service)}
+    return service.engine.render(messages, **options)
 
 
 def _most_tokens(service: Service) -> int:
-    return PROMPTS_COUNTED * service.limits.prompt_tokens
+    return PROMPTS_COUNTED * service.context
