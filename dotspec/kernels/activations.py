@@ -1,130 +1,196 @@
 """Activations, arranged for a matmul as *records*.
 
-A record is the piece of one row that meets one group of weights: 32 values as int8 with a scale for quantized
-weights, or 8 floats for float weights. All rows' records for a group lie together, as the matmul reads them.
+A record is 256 consecutive values of one row, and all rows' records for the same columns lie together, as the matmul
+reads them. For quantized weights the values are int8, with a scale for each block of the weights' format. The record
+also has what the matmul needs of their sums: a start for each run (dot.py), or what each offset multiplies.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import float32, int16, int32, types
-from numba.core import cgutils
 
-from dotspec.kernels.dot import SUMS_PAIRS
-from dotspec.kernels.kernel import Rows, kernel, row, share
-from dotspec.kernels.simd import (
-    LANES,
-    ROUNDER,
-    Builder,
-    Bytes,
-    Floats,
+from dotspec.kernels.codegen import (
+    GeneratedKernel,
     Value,
-    Words,
-    absolute,
     concatenate,
-    cut,
-    f32,
-    i8,
-    i16,
-    i32,
-    lane_max,
-    leaf,
-    load,
+    constant,
+    fold,
     load_some,
+    loop,
     maximum,
-    pick,
-    read,
-    repeat,
-    splat,
-    store,
-    store_some,
-    swap_pairs,
-    write,
+    row,
+    share,
+    vector,
 )
+from dotspec.kernels.dot import SUMS_SHORTS
+from dotspec.kernels.formats import Format
+from dotspec.kernels.kernel import Rows
+from dotspec.kernels.simd import ROUNDER, Bytes, Words, f32, i8, i16, i32
 from dotspec.kernels.tape import Tape
 
-# 32 quantized activations in a cache line, and the sums of them that a matmul needs:
-#   offset  -128 * their sum
-#   pairs   for each half, -32 * the sum of the first two values of its quads, then the same for the last two
-#   sums    -scale * the sum of all, of the first half and of the second, for formats with minimums
-RECORD = np.dtype(
-    [("x", "i1", 32), ("scale", "f4"), ("offset", "i4"), ("pairs", "i2", (2, 2)), ("sums", "f4", 3), ("unused", "i4")]
-)
-SCALE, OFFSET, PAIRS, SUMS, RECORD_SIZE = 32, 36, 40, 48, RECORD.itemsize
+RECORD = 256  # values
+SMALLEST_SCALE = np.float32(1e-30)
 
 
-def _quantize_twin(records: np.ndarray, x: np.ndarray, order: np.ndarray, rows: int) -> None:
-    blocks = x.reshape(-1, x.shape[-1])[order].reshape(rows, -1, 32).swapaxes(0, 1)
-    bounded = np.concatenate([blocks, blocks[..., ::2] + blocks[..., 1::2]], -1) if SUMS_PAIRS else blocks
-    scale = np.abs(bounded).max(-1) / np.float32(127)
-    records["scale"] = scale
-    records["x"] = np.rint(blocks * (1 / np.maximum(scale, np.float32(1e-30)))[..., None])
-    pairs = records["x"].reshape(-1, rows, 2, 4, 2, 2).sum((3, 5))
-    total = pairs.sum((2, 3))
-    records["offset"], records["pairs"] = -128 * total, -32 * pairs
-    records["sums"] = -scale[..., None] * np.concatenate([total[..., None], pairs.sum(3)], -1)
+@dataclass(frozen=True)
+class RecordType:
+    """What a format asks of its activations. The defaults are for float weights, which take them as they are."""
+
+    block: int = 0  # values that share a scale
+    run: int = 0  # quads in a run
+    zero: int = 0
+    offset_span: int = 0  # values that share an offset, if there is any
+    # With int16 sums, a block's scale is raised until these limits hold, each of which may be 0 for none:
+    pair_limit: int = 0  # on the sum of two neighbours, as two products with 255 would saturate
+    run_limit: int = 0  # on the sum of the magnitudes that go into one int16
+
+    @classmethod
+    def of(cls, format: Format) -> RecordType:
+        if not format.is_quantized:
+            return cls()
+        run = format.span // 4
+        pair_limit = run_limit = 0
+        if SUMS_SHORTS:
+            room = 32767 // max(format.zero, format.largest_q - format.zero)
+            while 2 * run * 63 > room:  # values average less than half of 127, so the limit costs little
+                run //= 2
+            run_limit = room - run if 2 * run * 127 > room else 0  # rounding adds up to a half to each value
+            pair_limit = 127 if 2 * 127 * format.largest_q > 32767 else 0
+        return cls(format.weights, run, format.zero, format.span * format.has_offset, pair_limit, run_limit)
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if not self.block:
+            return np.dtype([("x", "f4", RECORD)])
+        fields = [("x", "i1", (RECORD,)), ("scales", "f4", (RECORD // self.block,))]
+        if self.zero:
+            fields.append(("starts", "i4", (RECORD // (4 * self.run),)))
+        if self.offset_span:
+            fields.append(("sums", "i4", (8,)))
+        return np.dtype(fields)
+
+    def field(self, record: Value, name: str, index: Any) -> Value:
+        """A pointer to a 32-bit word of one of a record's fields."""
+        assert self.dtype.fields
+        return record + self.dtype.fields[name][1] + 4 * index
 
 
-@leaf(types.UniTuple(int16, 4))
-def _store_rounded(b: Builder, target: Value, source: Value, factor: Value) -> Value:
-    """Store 32 floats times `factor` as int8. Returns the four sums that `pairs` is made of."""
-    floats = ir.VectorType(f32, 32)
-    rounded = b.fadd(b.fmul(read(b, source, floats), repeat(b, factor, floats)), floats(ROUNDER))
-    ints = b.bitcast(rounded, ir.VectorType(i32, 32))
-    write(b, target, b.trunc(ints, ir.VectorType(i8, 32)))
-    by_place = concatenate(b, [functools.reduce(b.add, cut(b, half, 4)) for half in cut(b, ints, 16)])  # in a quad
-    sums = b.add(pick(b, by_place, by_place, [0, 2, 4, 6]), pick(b, by_place, by_place, [1, 3, 5, 7]))
-    return cgutils.pack_array(b, [b.trunc(b.extract_element(sums, i32(i)), i16) for i in range(4)])
+def _add(parts: Any) -> Any:
+    return functools.reduce(operator.add, parts)
 
 
-@kernel(_quantize_twin)
-def _quantize(task: int, tasks: int, records: Bytes, x: Rows, order: Words, rows: int) -> None:
-    """records[block, i] = that block of row order[i]."""
-    for i in share(rows, task, tasks):
-        source, record = row(x, order[i]), records + i * RECORD_SIZE
-        for _ in range(x.width // 32):
-            largest = splat(0.0)
-            for at in range(0, 32, LANES):
-                values = load(source + at)
-                largest = maximum(largest, absolute(values))
-                if SUMS_PAIRS:
-                    largest = maximum(largest, absolute(values + swap_pairs(values)))
-            scale = lane_max(largest) / float32(127)
-            sums = _store_rounded(record, source, float32(1) / max(scale, float32(1e-30)))
-            for half in range(2):
-                front, back = sums[2 * half], sums[2 * half + 1]
-                store(record + (PAIRS + 4 * half), int16(-32 * front))
-                store(record + (PAIRS + 4 * half + 2), int16(-32 * back))
-                store(record + (SUMS + 4 + 4 * half), -scale * float32(front + back))
-            total = sums[0] + sums[1] + sums[2] + sums[3]
-            store(record + SCALE, scale)
-            store(record + OFFSET, int32(-128 * total))
-            store(record + SUMS, -scale * float32(total))
-            source += 32
-            record += rows * RECORD_SIZE
+def _by_short(kind: RecordType) -> np.ndarray:
+    """(2 * run, int16 sums in a group): which of a group's values go into each sum."""
+    return np.arange(32).reshape(-1, kind.run, 2, 2).transpose(1, 3, 0, 2).reshape(2 * kind.run, -1)
 
 
-def _regroup_twin(records: np.ndarray, x: np.ndarray, order: np.ndarray, rows: int) -> None:
-    padded = np.pad(x.reshape(-1, x.shape[-1])[order], ((0, 0), (0, -x.shape[-1] % 8)))
-    records[:] = padded.reshape(rows, -1, 8).swapaxes(0, 1)
+def _quantize_twin(kind: RecordType, records: np.ndarray, x: np.ndarray, order: np.ndarray, rows: int) -> None:
+    """It leaves out the starts and the sums, which the matmul's twin has no use for."""
+    padded = np.pad(x.reshape(-1, x.shape[-1])[order], ((0, 0), (0, -x.shape[-1] % RECORD)))
+    values = padded.reshape(rows, -1, RECORD).swapaxes(0, 1)
+    if kind.block:
+        groups = values.reshape(len(values), rows, -1, kind.block // 32, 32)
+        bounds = [abs(groups)]
+        if kind.pair_limit:
+            bounds.append(abs(groups[..., ::2] + groups[..., 1::2]))
+        if kind.run_limit:
+            bounds.append(_add(abs(groups)[..., part] for part in _by_short(kind)) * np.float32(127 / kind.run_limit))
+        records["scales"] = np.concatenate(bounds, -1).max((-1, -2)) / np.float32(127)
+        values = np.rint(values * np.repeat(1 / np.maximum(records["scales"], SMALLEST_SCALE), kind.block, -1))
+    with np.errstate(invalid="ignore"):  # a NaN lives on in its scale
+        records["x"] = values
 
 
-@kernel(_regroup_twin)
-def _regroup(task: int, tasks: int, records: Floats, x: Rows, order: Words, rows: int) -> None:
-    """The same for float weights, whose records are 8 floats as they are."""
-    for i in share(rows, task, tasks):
-        source = row(x, order[i])
-        for at in range(0, x.width, 8):
-            store_some(records + (at * rows + 8 * i), load_some(source + at, min(8, x.width - at)), 8)
+def _largest(kind: RecordType, values: Value) -> Value:
+    """Eight floats whose largest, over 127, is the least scale for a group. They are given as their bits.
+
+    The bits of magnitudes compare as the magnitudes do, and a NaN's are the largest, so it reaches the result.
+    """
+
+    def magnitudes(x: Value) -> Value:
+        return x.view(i32) & 0x7FFFFFFF
+
+    bounds = [magnitudes(values)]
+    if kind.pair_limit:
+        bounds.append(magnitudes(values + values.pick(lane ^ 1 for lane in range(32))))
+    if kind.run_limit:
+        sums = _add(bounds[0].view(f32).pick(np.resize(part, 8)) for part in _by_short(kind))
+        bounds.append((sums * (127 / kind.run_limit)).view(i32))
+    return functools.reduce(maximum, [part for bound in bounds for part in bound.split(bound.lanes // 8)])
 
 
-def make_records(tape: Tape, x: np.ndarray, order: np.ndarray, quantized: bool) -> np.ndarray:
-    """The records of the vectors of x that `order` lists, as (groups, len(order))."""
+def _quantize_block(kind: RecordType, record: Value, index: Any, source: Value) -> None:
+    """Block number `index` of a record."""
+    groups = kind.block // 32
+
+    def values(group: Any) -> Value:
+        return (source + 32 * group).load(vector(f32, 32))
+
+    zeros = constant(0, vector(i32, 8))
+    (largest,) = fold(groups, lambda group, top: [maximum(top[0], _largest(kind, values(group)))], [zeros])
+    while largest.lanes > 1:
+        largest = maximum(*largest.split(2))
+    scale = largest.lane(0).view(f32) / 127.0
+    kind.field(record, "scales", index).store(scale)
+    inverse = 1.0 / maximum(scale.view(i32), int(SMALLEST_SCALE.view(np.int32))).view(f32)
+
+    for group in loop(groups):
+        at = index * groups + group
+        ints = (values(group) * inverse + ROUNDER).view(i32) - int(np.float32(ROUNDER).view(np.int32))
+        (record + 32 * at).store(ints.to(i8))
+        if kind.zero:
+            starts = _sums(ints, 4 * kind.run, by_short=SUMS_SHORTS) * -kind.zero
+            kind.field(record, "starts", at * (8 // kind.run)).store(starts.to(i16) if SUMS_SHORTS else starts)
+        if kind.offset_span:
+            _store_sums(kind, record, at, _sums(ints, kind.offset_span))
+
+
+def _store_sums(kind: RecordType, record: Value, group: Value, sums: Value) -> None:
+    if kind.block == 32:
+        kind.field(record, "sums", group).store(sums)
+        return
+    for i in range(sums.lanes):  # as int16, and each four in the order 0, 2, 1, 3 that formats.shorts_of gives
+        index = group * sums.lanes + i
+        place = index & ~3 | (index & 1) << 1 | index >> 1 & 1
+        (kind.field(record, "sums", 0) + 2 * place).store(sums.lane(i).to(i16))
+
+
+def _sums(ints: Value, span: int, by_short: bool = False) -> Value:
+    """The sum of each span of a group, or two for each: of the first halves of its quads, and of the second."""
+    sums = concatenate([_add(part.split(span // 4)) for part in ints.split(32 // span)])
+    for _ in range(1 if by_short else 2):
+        sums = sums.pick(range(0, sums.lanes, 2)) + sums.pick(range(1, sums.lanes, 2))
+    return sums
+
+
+@functools.cache
+def quantize_kernel(kind: RecordType) -> GeneratedKernel:
+    def quantize(task: int, tasks: int, records: Bytes, x: Rows, order: Words, rows: int) -> None:
+        """records[j, i] = columns from 256 * j on of row order[i]."""
+        step = kind.block or 8
+        for i in share(rows, task, tasks):
+            source = row(x, order[i])
+            for index in loop((x.width + step - 1) // step):
+                at = index * step
+                record = records + (at // RECORD * rows + i) * kind.dtype.itemsize
+                if kind.block:
+                    _quantize_block(kind, record, index % (RECORD // step), source + at)
+                else:
+                    (record + at % RECORD * 4).store(load_some(source + at, step, x.width - at))
+
+    variant = "".join(f"_{value}" for value in vars(kind).values() if isinstance(value, int))
+    return GeneratedKernel(quantize, functools.partial(_quantize_twin, kind), variant)
+
+
+def make_records(tape: Tape, x: np.ndarray, order: np.ndarray, kind: RecordType) -> np.ndarray:
+    """The records of the vectors of x that `order` lists, as (records in a row, len(order))."""
     rows, width = len(order), x.shape[-1]
-    records = tape.empty(width // 32, rows, dtype=RECORD) if quantized else tape.empty(math.ceil(width / 8), rows, 8)
-    tape.add(_quantize if quantized else _regroup, tape.tasks(2 * rows * width, rows), records, x, order, rows)
+    records = tape.empty(math.ceil(width / RECORD), rows, dtype=kind.dtype)
+    tape.add(quantize_kernel(kind), tape.tasks(2 * rows * width, rows), records, x, order, rows)
     return records

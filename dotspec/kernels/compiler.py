@@ -13,7 +13,7 @@ from dotspec.errors import DotspecError
 from dotspec.kernels import cache
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.shelter import sheltered
-from dotspec.kernels.simd import DISGUISE, WORDS
+from dotspec.kernels.simd import WORDS
 
 # Called with a kernel's name before it is compiled, which takes a second or so. Front ends replace it.
 on_compile: Callable[[str], None] = lambda name: None  # noqa: E731
@@ -32,22 +32,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def machine_code(name: str, entry: Callable[[], Callable[..., None]]) -> int:
-    """The address of `entry()` as the C function `void name(int64 *, int64, int64)`."""
+def machine_code(name: str, module: Callable[[], Any]) -> int:
+    """The address of `void dotspec_NAME(int64 *, int64, int64)`. Unless it is cached, `module()` gives its LLVM IR."""
     if name not in _loaded:
         if _llvm_is_stuck:
             raise DotspecError("This process was forked while a kernel was loading. Fork between requests.")
-        sheltered(lambda: _load(name, entry), "dotspec-compiler")  # Ctrl-C in numba or LLVM could leave a lock held
+        sheltered(lambda: _load(name, module), "dotspec-compiler")  # Ctrl-C in numba or LLVM could leave a lock held
     return _loaded[name][0]
 
 
-def _load(name: str, entry: Callable[[], Callable[..., None]]) -> None:
+def _load(name: str, module: Callable[[], Any]) -> None:
     with _lock:
         if name not in _loaded:
             code = cache.read(name)
             if code is None:
                 on_compile(name)
-                code = _target().emit_object(to_llvm(name, entry()))
+                code = _target().emit_object(module())
                 cache.write(name, code)
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -63,7 +63,7 @@ def to_llvm(name: str, entry: Callable[..., None]) -> Any:
         compiled = numba.cfunc(types.void(WORDS, types.int64, types.int64), error_model="numpy", _nrt=False)(entry)
     finally:
         numba.config.LOOP_VECTORIZE = vectorize
-    module = llvm.parse_assembly(compiled.inspect_llvm().replace(f"{DISGUISE}llvm.", "llvm."))
+    module = llvm.parse_assembly(compiled.inspect_llvm())
     # The cached code runs in processes where numba has not registered its runtime.
     called = [f.name for f in module.functions if f.is_declaration]
     assert not [f for f in called if f.startswith(("Py", "numba", "NRT"))], f"{name} can raise or allocate: {called}"

@@ -1,118 +1,123 @@
-"""What unpackers are written with: loading a packed block's fields, and looking values up in tables."""
+"""What formats are described with: the fields of a block, and tables to look values up in.
 
-from typing import Any
+A *tile* is TILE rows of a matrix. Its blocks are interleaved, so that each field of a block is followed by the same
+field of the tile's other rows. One vector therefore holds a field for all the rows, each in a 32-bit lane.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from dotspec.kernels.dot import BYTES, INTS
-from dotspec.kernels.isa import ISA
-from dotspec.kernels.simd import (
-    I32,
-    LANES,
-    Builder,
-    Bytes,
+from dotspec.kernels.codegen import (
     Value,
-    Vector,
-    VectorType,
-    call,
+    builder,
+    by_register,
     concatenate,
-    cut,
-    i8,
-    i16,
-    i32,
-    jit,
-    leaf,
-    read,
+    constant,
+    select,
+    stack,
+    table,
+    vector,
 )
+from dotspec.kernels.isa import ISA
+from dotspec.kernels.simd import HAS_HALVES, f32, i8, i16, i32, i64
 
-Group = tuple[Vector, Vector, Any]
-Half = tuple[Vector, Vector, Vector, Any]
+TILE = 2 * ISA.register  # two registers, so that each load of an activation serves two instructions
+INTS, FLOATS = vector(i32, TILE), vector(f32, TILE)
+ONES = 0x01010101  # times a mask for one byte, it makes a mask for all four in a lane
 
 _SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b"}.get(ISA.register)
 
 
-class _VolatileLoad(ir.LoadInstr):
-    def descr(self, text: list[str]) -> None:
-        super().descr(text)
-        text[-1] = text[-1].replace("load", "load volatile", 1)
+class Block(NamedTuple):
+    """One block of every row in a tile. Fields are named by their byte offset in GGUF's block."""
+
+    pointer: Value
+    moved: range = range(0)  # the bytes that packing took out of their place
+
+    def word(self, at: Any) -> Value:
+        return self._field(at, i32)
+
+    def short(self, at: Any) -> Value:
+        return self._field(at, i16).to(i32)
+
+    def half(self, at: int) -> Value:
+        return from_half(self._field(at, i16))
+
+    def byte(self, at: int) -> Value:
+        return self._field(at, i8).to(i32)
+
+    def _field(self, at: Any, kind: Any) -> Value:
+        if self.moved and at >= self.moved.stop:
+            at -= len(self.moved)
+        return (self.pointer + at * TILE).load(vector(kind, TILE))
 
 
-def _quad_loader(count: int) -> Any:
-    """A leaf that loads `count` consecutive quads of every lane, as one long vector.
+class Decoded(NamedTuple):
+    """A block as weight = scale * factor * (q - zero) + offset * offset_factor.
 
-    Left to itself, LLVM loads the registers backwards. Hardware prefetchers lose the thread then, which costs Zen 5 a
-    fifth of its bandwidth. Volatile loads stay in order.
+    A block is one or more *groups* of 32 weights. `quads(group)` gives a group's q in eight vectors, whose lanes each
+    hold four of them as bytes. Only blocks of several groups have factors: one for each group, or for each half.
     """
 
-    def register(b: Builder, pointer: Value) -> Value:
-        load = _VolatileLoad(b.block, b.bitcast(pointer, INTS.as_pointer()))
-        load.align = 1
-        b._insert(load)
-        return load
-
-    offsets = range(0, 4 * count * LANES, 4 * ISA.register)
-    return leaf(VectorType(i32, count * LANES))(
-        lambda b, pointer: concatenate(b, [register(b, b.gep(pointer, [i32(at)])) for at in offsets])
-    )
+    quads: Callable[[Any], Iterable[Value]]
+    scale: Value
+    factors: Sequence[Value] = ()  # each is the signed byte at the bottom of its lanes; other bits may lie above
+    offset: Value | None = None
+    offset_factors: Sequence[Value] = ()  # two int16 in each lane
 
 
-bytes4 = leaf(I32)(lambda b, pointer: read(b, pointer, I32.llvm))
-bytes16, bytes32 = _quad_loader(4), _quad_loader(8)
-join = leaf(lambda x, y: VectorType(i32, 2 * x.llvm.count))(lambda b, x, y: concatenate(b, [x, y]))
+def from_half(bits: Value) -> Value:
+    """float32 from the 16 bits of a float16."""
+    if HAS_HALVES:
+        return Value(builder().fpext(builder().bitcast(bits.ir, vector(ir.HalfType(), TILE)), FLOATS))
+    bits = bits.to(i32)
+    finite = ((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13).view(f32) * 2.0**112  # the factor moves the exponent
+    return select((bits & 0x7C00).equals(0x7C00), math.nan, finite)
 
 
-@jit
-def byte(field: Bytes, i: int) -> Vector:
-    """Byte i of a field that is interleaved four bytes at a time."""
-    return bytes4(field + (i & ~3) * LANES) >> 8 * (i & 3) & 0xFF
+def byte(word: Value, i: int) -> Value:
+    """Byte i of each lane."""
+    return word >> 8 * i & 255
 
 
-def byte_table(entries: list[int]) -> Any:
-    """A leaf that replaces every byte, each 0 to 15, with its entry."""
-    table = BYTES(entries * (BYTES.count // 16))
-
-    def register(b: Builder, indices: Value) -> Value:
-        if _SHUFFLE or ISA.has_neon:
-            return call(b, _SHUFFLE or "llvm.aarch64.neon.tbl1.v16i8", BYTES, table, indices)
-        found = BYTES(0)
-        for index, entry in enumerate(entries):
-            found = b.select(b.icmp_unsigned("==", indices, BYTES(index)), BYTES(entry), found)
-        return found
-
-    @leaf(lambda quads: quads)
-    def look_up(b: Builder, quads: Value) -> Value:
-        parts = (register(b, b.bitcast(part, BYTES)) for part in cut(b, quads, ISA.register))
-        return concatenate(b, [b.bitcast(part, INTS) for part in parts])
-
-    return look_up
+def look_up_bytes(entries: Sequence[int], quad: Value) -> Value:
+    """Every byte, each 0 to 15, replaced with its entry."""
+    indices = quad.view(i8)
+    if _SHUFFLE or ISA.has_neon:
+        repeated = constant(list(entries) * (indices.lanes // 16), indices.type)
+        return by_register(_SHUFFLE or "llvm.aarch64.neon.tbl1.v16i8", i8, repeated, indices).view(i32)
+    found = constant(0, indices.type)
+    for index, entry in enumerate(entries):
+        found = select(indices.equals(index), entry, found)
+    return found.view(i32)
 
 
-def short_table(name: str, entries: list[int]) -> Any:
-    """A leaf that replaces every lane with its 16-bit entry. The index must be in range, which is a power of two."""
-    shorts = ir.VectorType(i16, LANES)
+def look_up_shorts(entries: Sequence[int], indices: Value) -> Value:
+    """For AVX-512, which picks among 64 shorts in one instruction. A tree of those is quicker than loads."""
+    half = len(entries) // 2
+    if half == TILE:
+        lower, upper = (constant(list(part), indices.type) for part in (entries[:half], entries[half:]))
+        return by_register("llvm.x86.avx512.vpermi2var.hi.512", i16, lower, indices, upper)
+    lower, upper = (look_up_shorts(part, indices) for part in (entries[:half], entries[half:]))
+    return select((indices & half).equals(0), lower, upper)
 
-    def permute(b: Builder, indices: Value, part: list[int]) -> Value:
-        """AVX-512 picks among 64 shorts in one instruction. A tree of those is quicker than a gather."""
-        half = len(part) // 2
-        if half == LANES:
-            lower, upper = shorts(part[:half]), shorts(part[half:])
-            return call(b, "llvm.x86.avx512.vpermi2var.hi.512", shorts, lower, indices, upper)
-        is_upper = b.icmp_unsigned("!=", b.and_(indices, shorts(half)), shorts(0))
-        return b.select(is_upper, permute(b, indices, part[half:]), permute(b, indices, part[:half]))
 
-    def gather(b: Builder, indices: Value) -> Value:
-        table = b.module.globals.get(name)
-        if table is None:
-            table = ir.GlobalVariable(b.module, ir.ArrayType(i32, len(entries)), name)
-            table.initializer, table.global_constant, table.linkage = table.value_type(entries), True, "linkonce_odr"
-        if ISA.register == 8:
-            arguments = INTS(0), b.bitcast(table, i8.as_pointer()), indices, INTS(-1), i8(4)
-            return call(b, "llvm.x86.avx2.gather.d.d.256", INTS, *arguments)
-        found = I32.llvm(0)
-        for lane in map(i32, range(LANES)):
-            found = b.insert_element(found, b.load(b.gep(table, [i32(0), b.extract_element(indices, lane)])), lane)
-        return found
-
-    if ISA.register == 16:
-        return leaf(I32)(lambda b, indices: b.zext(permute(b, b.trunc(indices, shorts), entries), I32.llvm))
-    return leaf(I32)(gather)
+def look_up_words(name: str, entries: Sequence[int], indices: Value) -> Value:
+    """Every lane replaced with its entry, by scalar loads. AMD's gathers take three times as long."""
+    words = table(name, entries)
+    spilled = stack(i64, TILE // 2)  # two indices in each
+    spilled.store(indices)
+    fours = []
+    for first in range(0, TILE // 2, 2):
+        four = vector(i32, 4)(ir.Undefined)
+        for i in range(2):
+            both = spilled[first + i]
+            four = builder().insert_element(four, words[both & 0xFFFFFFFF].ir, i32(2 * i))
+            four = builder().insert_element(four, words[both >> 32].ir, i32(2 * i + 1))
+        fours.append(Value(four))
+    return concatenate(fours)

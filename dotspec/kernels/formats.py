@@ -1,18 +1,12 @@
-"""Weight formats: how to read each GGUF block, for LANES rows at once.
+"""Weight formats: how to decode each of GGUF's blocks.
 
-Weights keep GGUF's bits. Packing only interleaves them: a *tile* is LANES rows, and each field of a block is
-followed by the same field of the tile's other rows. A field at byte `at` of the block is therefore one vector at
-byte `at * LANES`, and an unpacker reads like the scalar decoder of its format.
-
-A quantized block is one or more *groups* of 32 weights, and weight = scale * (q - zero) - minimum.
-`unpack(block, group)` returns the group's q as quads of bytes, then its scale, then its minimum.
-
-Some formats give each *half* of a group a small integer factor: weight = scale * factor * (q - zero) - minimum.
-Their `unpack(block, half)` returns q, the factor, the scale, which is the same for both halves, and the minimum.
+Each function reads like the scalar decoder of its format, and works on a whole tile of rows (fields.py). It runs while
+a kernel is generated, so its lists and loops cost nothing later.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,162 +14,152 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from dotspec.kernels import codebooks
-from dotspec.kernels.fields import Group, Half, byte, byte_table, bytes4, bytes16, bytes32, join
-from dotspec.kernels.simd import (
-    LANES,
-    Bytes,
-    Vector,
-    from_bits,
-    jit,
-    load,
-    load_bytes,
-    load_halves,
-    load_shorts,
-    to_floats,
-)
+from dotspec.kernels.codegen import Value
+from dotspec.kernels.fields import ONES, Block, Decoded
+from dotspec.kernels.isa import ISA
+from dotspec.kernels.simd import f32
 
-NIBBLES, TWO_BITS, ONE_BIT = 0x0F0F0F0F, 0x03030303, 0x01010101  # masks for the four bytes of a quad
+NIBBLES, TWO_BITS = 15 * ONES, 3 * ONES
 
-# Tables hold their values plus 128.
-iq4_values = byte_table([128 + v for v in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)])
-doubled_fp4_values = byte_table([128 + sign * v for sign in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12)])
+# x86 multiplies unsigned weights, and the others signed ones. That matters only to values that fill a byte.
+BIAS = 128 if ISA.is_x86 else 0
+IQ4_VALUES = tuple(BIAS + v for v in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+DOUBLED_FP4_VALUES = tuple(12 + sign * v for sign in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
-@jit
-def nibbles(field: Bytes) -> Vector:
+def words(block: Block, at: Any, count: int = 8) -> list[Value]:
+    return [block.word(at + 4 * i) for i in range(count)]
+
+
+def nibbles(block: Block, at: Any) -> list[Value]:
     """32 values in 16 bytes: the low halves come first."""
-    packed = bytes16(field)
-    return join(packed & NIBBLES, packed >> 4 & NIBBLES)
+    return [word >> shift & NIBBLES for shift in (0, 4) for word in words(block, at, 4)]
 
 
-@jit
-def fifth_bits(field: Bytes) -> Vector:
-    """32 bits in 4 bytes, each moved to bit 4 of a byte of its own."""
-    bits = bytes4(field)
-    bits = join(bits, bits >> 4)
-    bits = join(bits, bits >> 8)
-    return (join(bits, bits >> 16) & 15) * 0x02040810 & 0x10101010
+def five_bits(block: Block, at: int) -> list[Value]:
+    """32 fifth bits in 4 bytes, then 16 bytes of nibbles. The product moves four bits each to a byte of its own."""
+    fifths = block.word(at)
+    return [low | (fifths >> 4 * i & 15) * 0x02040810 & 16 * ONES for i, low in enumerate(nibbles(block, at + 4))]
 
 
-def q8_0(block: Bytes, group: int) -> Group:
+def q8_0(block: Block) -> Decoded:
     """scale f16, 32 int8."""
-    return bytes32(block + 2 * LANES) ^ 0x80808080, load_halves(block), 0
+    return Decoded(lambda _: [word ^ BIAS * ONES for word in words(block, 2)], block.half(0))
 
 
-def q4_0(block: Bytes, group: int) -> Group:
-    """scale f16, 16 bytes of nibbles."""
-    return nibbles(block + 2 * LANES), load_halves(block), 0
+def q4_0(block: Block) -> Decoded:
+    """scale f16, 16 bytes of nibbles. IQ4_NL is the same, with a table."""
+    return Decoded(lambda _: nibbles(block, 2), block.half(0))
 
 
-def q4_1(block: Bytes, group: int) -> Group:
+def q4_1(block: Block) -> Decoded:
     """scale f16, offset f16, 16 bytes of nibbles."""
-    return nibbles(block + 4 * LANES), load_halves(block), 0.0 - load_halves(block + 2 * LANES)
+    return Decoded(lambda _: nibbles(block, 4), block.half(0), offset=block.half(2))
 
 
-def q5_0(block: Bytes, group: int) -> Group:
+def q5_0(block: Block) -> Decoded:
     """scale f16, 32 fifth bits, 16 bytes of nibbles."""
-    return nibbles(block + 6 * LANES) | fifth_bits(block + 2 * LANES), load_halves(block), 0
+    return Decoded(lambda _: five_bits(block, 2), block.half(0))
 
 
-def q5_1(block: Bytes, group: int) -> Group:
+def q5_1(block: Block) -> Decoded:
     """scale f16, offset f16, 32 fifth bits, 16 bytes of nibbles."""
-    q = nibbles(block + 8 * LANES) | fifth_bits(block + 4 * LANES)
-    return q, load_halves(block), 0.0 - load_halves(block + 2 * LANES)
+    return Decoded(lambda _: five_bits(block, 4), block.half(0), offset=block.half(2))
 
 
-@jit
-def k_scales(block: Bytes, group: int) -> tuple[Vector, Vector]:
-    """Two f16 factors, then 12 bytes that hold a 6-bit scale and a 6-bit minimum for each of 8 groups."""
-    scales, minimums, rest = bytes4(block + 4 * LANES), bytes4(block + 8 * LANES), bytes4(block + 12 * LANES)
-    if group >= 4:
-        scales = rest & NIBBLES | scales >> 2 & 0x30303030
-        minimums = rest >> 4 & NIBBLES | minimums >> 2 & 0x30303030
-    shift = 8 * (group & 3)
-    scale, minimum = to_floats(scales >> shift & 63), to_floats(minimums >> shift & 63)
-    return load_halves(block) * scale, load_halves(block + 2 * LANES) * minimum
-
-
-def q4_k(block: Bytes, group: int) -> Group:
-    """16 bytes of scales, then 128 of nibbles: each run of 32 bytes holds two groups."""
-    scale, minimum = k_scales(block, group)
-    return bytes32(block + (16 + 32 * (group >> 1)) * LANES) >> 4 * (group & 1) & NIBBLES, scale, minimum
-
-
-def q5_k(block: Bytes, group: int) -> Group:
-    """As Q4_K, with 32 bytes of fifth bits before the nibbles: one bit of each byte for each group."""
-    scale, minimum = k_scales(block, group)
-    low = bytes32(block + (48 + 32 * (group >> 1)) * LANES) >> 4 * (group & 1) & NIBBLES
-    return low | (bytes32(block + 16 * LANES) >> group & ONE_BIT) << 4, scale, minimum
-
-
-@jit
-def bit_pairs(field: Bytes, half: int) -> Vector:
-    """256 two-bit values in 64 bytes: each run of 32 bytes holds eight halves."""
-    return bytes16(field + (32 * (half >> 3) + 16 * (half & 1)) * LANES) >> (half & 6) & TWO_BITS
-
-
-def q6_k(block: Bytes, half: int) -> Half:
-    """128 bytes of nibbles, 64 of upper bit pairs, 16 int8 factors, scale f16."""
-    low = bytes16(block + (64 * (half >> 3) + 16 * (half & 3)) * LANES) >> (half & 4) & NIBBLES
-    factor = (byte(block + 192 * LANES, half) ^ 128) - 128
-    return low | bit_pairs(block + 128 * LANES, half) << 4, factor, load_halves(block + 208 * LANES), 0
-
-
-def q2_k(block: Bytes, half: int) -> Half:
-    """16 bytes with a 4-bit factor and minimum each, 64 of bit pairs, an f16 scale for each of the two."""
-    both = byte(block, half)
-    minimum = load_halves(block + 82 * LANES) * to_floats(both >> 4)
-    return bit_pairs(block + 16 * LANES, half), both & 15, load_halves(block + 80 * LANES), minimum
-
-
-def q3_k(block: Bytes, half: int) -> Half:
-    """32 bytes of third bits, 64 of bit pairs, 12 that hold 16 six-bit factors, scale f16."""
-    third = bytes16(block + 16 * (half & 1) * LANES) >> (half >> 1) & ONE_BIT
-    low = byte(block + 96 * LANES, half & 7) >> 4 * (half >> 3) & 15
-    high = byte(block + 104 * LANES, half & 3) >> 2 * (half >> 2) & 3
-    q = bit_pairs(block + 32 * LANES, half) | third << 2
-    return q, (low | high << 4) - 32, load_halves(block + 108 * LANES), 0
-
-
-def iq4_nl(block: Bytes, group: int) -> Group:
-    """scale f16, 16 bytes of table indices."""
-    return iq4_values(nibbles(block + 2 * LANES)), load_halves(block), 0
-
-
-def iq4_xs(block: Bytes, group: int) -> Group:
-    """factor f16, the upper 2 bits and the lower 4 bits of 8 scales, 128 bytes of table indices."""
-    scale = bytes4(block + 4 * LANES) >> 4 * group & 15 | (load_shorts(block + 2 * LANES) >> 2 * group & 3) << 4
-    return iq4_values(nibbles(block + (8 + 16 * group) * LANES)), load_halves(block) * to_floats(scale - 32), 0
-
-
-def mxfp4(block: Bytes, group: int) -> Group:
+def mxfp4(block: Block) -> Decoded:
     """A float's exponent byte as the scale, 16 bytes of 4-bit floats."""
-    return doubled_fp4_values(nibbles(block + LANES)), from_bits(load_bytes(block) << 23) * 0.5, 0
+    return Decoded(lambda _: nibbles(block, 1), (block.byte(0) << 23).view(f32) * 0.5)
 
 
-# A float format's block is one weight, and `unpack(block)` returns it.
+def bytes_of(quads: list[Value]) -> list[Value]:
+    return [quad >> 8 * i for quad in quads for i in range(4)]
 
 
-def f32(block: Bytes) -> Vector:
-    return load(block)
+def shorts_of(quads: list[Value]) -> list[Value]:
+    """Each quad's bytes as two pairs of int16: the even ones, then the odd."""
+    return [quad >> shift & 0x00FF00FF for quad in quads for shift in (0, 8)]
 
 
-def f16(block: Bytes) -> Vector:
-    return load_halves(block)
+def k_scales(block: Block) -> tuple[Value, list[Value], Value, list[Value]]:
+    """scale f16, minimum f16, then 12 bytes with a 6-bit factor for each of the two in each of 8 groups."""
+    first, second, rest = words(block, 4, 3)
+    factors = bytes_of([first & 63 * ONES, rest & NIBBLES | first >> 2 & 48 * ONES])
+    minimums = shorts_of([second & 63 * ONES, rest >> 4 & NIBBLES | second >> 2 & 48 * ONES])
+    return block.half(0), factors, 0.0 - block.half(2), minimums
 
 
-def bf16(block: Bytes) -> Vector:
-    return from_bits(load_shorts(block) << 16)
+def k_nibbles(block: Block, at: int, group: Any) -> list[Value]:
+    """256 nibbles in 128 bytes: each run of 32 bytes holds two groups."""
+    return [word >> 4 * (group & 1) & NIBBLES for word in words(block, at + 32 * (group >> 1))]
+
+
+def k_bit_pairs(block: Block, at: int, group: Any) -> list[Value]:
+    """256 two-bit values in 64 bytes: each run of 32 bytes holds four groups."""
+    return [word >> 2 * (group & 3) & TWO_BITS for word in words(block, at + 32 * (group >> 2))]
+
+
+def k_bits(block: Block, at: int, group: Any) -> list[Value]:
+    """256 bits in 32 bytes: each byte has one for every group."""
+    return [word >> group & ONES for word in words(block, at)]
+
+
+def stacked(lows: list[Value], highs: list[Value], shift: int) -> list[Value]:
+    return [low | high << shift for low, high in zip(lows, highs, strict=True)]
+
+
+def q4_k(block: Block) -> Decoded:
+    """16 bytes of scales, 128 of nibbles."""
+    return Decoded(lambda group: k_nibbles(block, 16, group), *k_scales(block))
+
+
+def q5_k(block: Block) -> Decoded:
+    """16 bytes of scales, 32 of fifth bits, 128 of nibbles."""
+    return Decoded(lambda group: stacked(k_nibbles(block, 48, group), k_bits(block, 16, group), 4), *k_scales(block))
+
+
+def q6_k(block: Block) -> Decoded:
+    """128 bytes of nibbles, in which each run of 64 holds four groups, 64 of bit pairs, 16 int8 factors, scale f16."""
+
+    def quads(group: Any) -> list[Value]:
+        lows = [word >> 2 * (group & 2) & NIBBLES for word in words(block, 16 * (group & 4) + 32 * (group & 1))]
+        return stacked(lows, k_bit_pairs(block, 128, group), 4)
+
+    return Decoded(quads, block.half(208), bytes_of(words(block, 192, 4)))
+
+
+def q2_k(block: Block) -> Decoded:
+    """16 bytes with a 4-bit factor and minimum each, 64 of bit pairs, an f16 scale for each of the two."""
+    both = words(block, 0, 4)
+    factors = bytes_of([word & NIBBLES for word in both])
+    minimums = shorts_of([word >> 4 & NIBBLES for word in both])
+    return Decoded(lambda group: k_bit_pairs(block, 16, group), block.half(80), factors, 0.0 - block.half(82), minimums)
+
+
+def q3_k(block: Block) -> Decoded:
+    """32 bytes of third bits, 64 of bit pairs, 16 six-bit factors in 8 bytes of nibbles and 4 of pairs, scale f16."""
+    lows = [word >> shift & NIBBLES for shift in (0, 4) for word in words(block, 96, 2)]
+    highs = [block.word(104) >> 2 * i & TWO_BITS for i in range(4)]
+    factors = [factor - 32 for factor in bytes_of(stacked(lows, highs, 4))]
+    return Decoded(lambda g: stacked(k_bit_pairs(block, 32, g), k_bits(block, 0, g), 2), block.half(108), factors)
+
+
+def iq4_xs(block: Block) -> Decoded:
+    """scale f16, the upper 2 bits and the lower 4 bits of 8 factors, 128 bytes of table indices."""
+    factors = [(block.word(4) >> 4 * i & 15 | (block.short(2) >> 2 * i & 3) << 4) - 32 for i in range(8)]
+    return Decoded(lambda group: nibbles(block, 8 + 16 * group), block.half(0), factors)
 
 
 @dataclass(frozen=True)
 class Format:
     type: Type
-    unpack: Any
+    decode: Callable[[Block], Any]  # for a float format, whose block is one weight, it returns that weight
     words: range  # the bytes of a block that are interleaved 4 at a time; the others go 2 at a time, or alone
-    bits: int = 0  # of q; 0 for floats
-    zero: int = 0  # without one, the format has minimums
-    halves: bool = False
+    codes: range = range(0)  # the bytes that hold the q, which packing rearranges. Codebook formats stay as they are.
+    zero: int = 0
+    values: tuple[int, ...] = ()  # if given, the block holds indices into this table of q
+    has_offset: bool = False
+    span: int = 32  # weights that share a factor
 
     @property
     def weights(self) -> int:
@@ -187,32 +171,45 @@ class Format:
         """Bytes in a block."""
         return GGML_QUANT_SIZES[self.type][1]
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.weights > 1
+
+    @property
+    def bits(self) -> int:
+        """Of each of the `codes`."""
+        return 8 * len(self.codes) // self.weights
+
+    @property
+    def largest_q(self) -> int:
+        return max(self.values) if self.values else 2**self.bits - 1 if self.codes else 2 * self.zero
+
 
 FORMATS = {
     format.type: format
     for format in (
-        Format(Type.F32, f32, range(4)),
-        Format(Type.F16, f16, range(0)),
-        Format(Type.BF16, bf16, range(0)),
-        Format(Type.Q8_0, q8_0, range(2, 34), bits=8, zero=128),
-        Format(Type.Q4_0, q4_0, range(2, 18), bits=4, zero=8),
-        Format(Type.Q4_1, q4_1, range(4, 20), bits=4),
-        Format(Type.Q5_0, q5_0, range(2, 22), bits=5, zero=16),
-        Format(Type.Q5_1, q5_1, range(4, 24), bits=5),
-        Format(Type.Q2_K, q2_k, range(80), bits=2, halves=True),
-        Format(Type.Q3_K, q3_k, range(108), bits=3, zero=4, halves=True),
-        Format(Type.Q4_K, q4_k, range(4, 144), bits=4),
-        Format(Type.Q5_K, q5_k, range(4, 176), bits=5),
-        Format(Type.Q6_K, q6_k, range(208), bits=6, zero=32, halves=True),
-        Format(Type.IQ4_NL, iq4_nl, range(2, 18), bits=8, zero=128),
-        Format(Type.IQ4_XS, iq4_xs, range(4, 136), bits=8, zero=128),
-        Format(Type.MXFP4, mxfp4, range(1, 17), bits=8, zero=128),
-        Format(Type.IQ1_S, codebooks.iq1_s, range(2, 34), bits=5, zero=16),
-        Format(Type.IQ1_M, codebooks.iq1_m, range(48), bits=5, zero=16, halves=True),
-        Format(Type.IQ2_XXS, codebooks.iq2_xxs, range(2, 66), bits=7, zero=64),
-        Format(Type.IQ2_XS, codebooks.iq2_xs, range(66, 74), bits=7, zero=64, halves=True),
-        Format(Type.IQ2_S, codebooks.iq2_s, range(2, 82), bits=7, zero=64, halves=True),
-        Format(Type.IQ3_XXS, codebooks.iq3_xxs, range(2, 98), bits=7, zero=64),
-        Format(Type.IQ3_S, codebooks.iq3_s, range(2, 110), bits=5, zero=16),
+        Format(Type.F32, lambda block: block.word(0).view(f32), range(4)),
+        Format(Type.F16, lambda block: block.half(0), range(0)),
+        Format(Type.BF16, lambda block: (block.short(0) << 16).view(f32), range(0)),
+        Format(Type.Q8_0, q8_0, range(2, 34), range(2, 34), zero=BIAS),
+        Format(Type.Q4_0, q4_0, range(2, 18), range(2, 18), zero=8),
+        Format(Type.Q4_1, q4_1, range(4, 20), range(4, 20), has_offset=True),
+        Format(Type.Q5_0, q5_0, range(2, 22), range(2, 22), zero=16),
+        Format(Type.Q5_1, q5_1, range(4, 24), range(4, 24), has_offset=True),
+        Format(Type.Q2_K, q2_k, range(80), range(16, 80), has_offset=True, span=16),
+        Format(Type.Q3_K, q3_k, range(108), range(96), zero=4, span=16),
+        Format(Type.Q4_K, q4_k, range(4, 144), range(16, 144), has_offset=True),
+        Format(Type.Q5_K, q5_k, range(4, 176), range(16, 176), has_offset=True),
+        Format(Type.Q6_K, q6_k, range(208), range(192), zero=32, span=16),
+        Format(Type.IQ4_NL, q4_0, range(2, 18), range(2, 18), zero=BIAS, values=IQ4_VALUES),
+        Format(Type.IQ4_XS, iq4_xs, range(4, 136), range(8, 136), zero=BIAS, values=IQ4_VALUES),
+        Format(Type.MXFP4, mxfp4, range(1, 17), range(1, 17), zero=12, values=DOUBLED_FP4_VALUES),
+        Format(Type.IQ1_S, codebooks.iq1_s, range(2, 34), zero=9),
+        Format(Type.IQ1_M, codebooks.iq1_m, range(48), zero=9, span=16),
+        Format(Type.IQ2_XXS, codebooks.iq2_xxs, range(2, 66), zero=43),
+        Format(Type.IQ2_XS, codebooks.iq2_xs, range(2, 74), zero=43, span=16),
+        Format(Type.IQ2_S, codebooks.iq2_s, range(2, 82), zero=43, span=16),
+        Format(Type.IQ3_XXS, codebooks.iq3_xxs, range(2, 98), zero=62),
+        Format(Type.IQ3_S, codebooks.iq3_s, range(2, 110), zero=15),
     )
 }

@@ -22,6 +22,11 @@ class Isa(NamedTuple):
     features: tuple[str, ...]  # LLVM's names: the CPU must have them all, and the code uses no others
     register: int  # 32-bit lanes in one register
     lanes: int  # lanes in one of our vectors: eight of them must fit in half of the registers
+    tile_rows: int  # the most rows whose sums a matmul keeps in registers
+
+    @property
+    def is_x86(self) -> bool:
+        return self.name.startswith("avx")
 
     @property
     def has_neon(self) -> bool:
@@ -32,13 +37,13 @@ _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 ALL = (  # best first
-    Isa("avx512vnni", (*_AVX512, "avx512vnni"), 16, 32),
-    Isa("avx512", _AVX512, 16, 32),
-    Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 8),
-    Isa("avx2", _AVX2, 8, 8),
-    Isa("i8mm", ("neon", "dotprod", "i8mm"), 4, 8),
-    Isa("neon", ("neon", "dotprod"), 4, 8),
-    Isa("portable", (), 4, 8),
+    Isa("avx512vnni", (*_AVX512, "avx512vnni"), 16, 32, 6),
+    Isa("avx512", _AVX512, 16, 32, 6),
+    Isa("avxvnni", (*_AVX2, "avxvnni"), 8, 8, 5),
+    Isa("avx2", _AVX2, 8, 8, 5),
+    Isa("i8mm", ("neon", "dotprod", "i8mm"), 4, 8, 4),
+    Isa("neon", ("neon", "dotprod"), 4, 8, 4),
+    Isa("portable", (), 4, 8, 2),
 )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dotspec.kernels.compiler import machine_code
+from dotspec.kernels.compiler import machine_code, to_llvm
 from dotspec.kernels.simd import BYTES, FLOATS, WORDS, Builder, Floats, Value, f32, i8, i32, i64, jit, leaf, read
 
 
@@ -49,18 +49,18 @@ _SCALARS = {
     "Bytes": (BYTES, i8.as_pointer()),
     "Words": (WORDS, i64.as_pointer()),
 }
-_ROWS = ["Floats", *["int"] * 5]
+ROWS_FIELDS = ["Floats", *["int"] * 5]
 
 
 def reader(kinds: list[str], record: Any = None) -> Any:
     """A leaf that reads consecutive words as a tuple, or as the named tuple `record`."""
 
     def numba_type(kinds: list[str], record: Any) -> Any:
-        members = [numba_type(_ROWS, Rows) if kind == "Rows" else _SCALARS[kind][0] for kind in kinds]
+        members = [numba_type(ROWS_FIELDS, Rows) if kind == "Rows" else _SCALARS[kind][0] for kind in kinds]
         return types.BaseTuple.from_types(members, record)
 
     def emit(b: Builder, kinds: list[str], words: Iterator[Value]) -> Value:
-        members = [emit(b, _ROWS, words) if k == "Rows" else read(b, next(words), _SCALARS[k][1]) for k in kinds]
+        members = [emit(b, ROWS_FIELDS, words) if k == "Rows" else read(b, next(words), _SCALARS[k][1]) for k in kinds]
         alike = len(set(kinds)) == 1  # numba stores such a tuple as an array
         kind = ir.ArrayType(members[0].type, len(kinds)) if alike else ir.LiteralStructType([m.type for m in members])
         packed = kind(ir.Undefined)
@@ -99,14 +99,15 @@ class Kernel:
     def words(self, arguments: tuple[Any, ...]) -> list[int]:
         return [word for kind, value in zip(self.kinds, arguments, strict=True) for word in _words(kind, value)]
 
-    def entry(self) -> Callable[..., None]:
+    def module(self) -> Any:
+        """Its LLVM IR."""
         body = jit(self.function)
         arguments = reader(self.kinds)
-        return lambda words, task, tasks: body(task, tasks, *arguments(words))
+        return to_llvm(self.name, lambda words, task, tasks: body(task, tasks, *arguments(words)))
 
     @property
     def address(self) -> int:
-        return machine_code(self.name, self.entry)
+        return machine_code(self.name, self.module)
 
 
 def kernel(twin: Callable[..., None]) -> Callable[[Callable[..., None]], Kernel]:

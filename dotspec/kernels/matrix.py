@@ -1,4 +1,4 @@
-"""Weight matrices, and moving them from the file into the layout of formats.py.
+"""Weight matrices, and moving them from the file into the layout of packing.py.
 
 Packed weights are as large as they are in the file. Those that fit in memory are packed once, and their part of the
 file is let go. The rest stay in the file and are packed whenever they are used, which gives the same bits, slowly.
@@ -14,9 +14,9 @@ import gguf
 import numpy as np
 
 from dotspec.gguf_loader import Tensor
+from dotspec.kernels.fields import TILE
 from dotspec.kernels.formats import FORMATS
-from dotspec.kernels.kernel import kernel, share
-from dotspec.kernels.simd import LANES, Bytes, load_int, load_short, prefetch, store
+from dotspec.kernels.packing import pack_kernel
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 
 SLAB = 16 << 20  # bytes of the file that are mapped in at a time while packing
@@ -31,8 +31,8 @@ class Matrix:
         self.count, self.rows, self.columns = (1, *tensor.shape)[-3:]
         self.active = active or self.count  # how many of the stack one token uses
         self.format = FORMATS.get(tensor.type, FORMATS[gguf.GGMLQuantizationType.Q8_0])
-        self.tile_size = LANES * self.columns // self.format.weights * self.format.size
-        self.size = math.ceil(self.rows / LANES) * self.tile_size  # bytes of one packed matrix
+        self.tile_size = TILE * self.columns // self.format.weights * self.format.size
+        self.size = math.ceil(self.rows / TILE) * self.tile_size  # bytes of one packed matrix
         self.raw = tensor.data.reshape(self.count, self.rows, -1)
         self.packed: np.ndarray | None = None  # (count, size), if it lives in memory
         self.addresses = np.zeros(self.count, np.int64)  # where each packed matrix is now
@@ -45,26 +45,26 @@ class Matrix:
         count, tensor = self.rows // rows, self.tensor
         data = self.raw[0, : count * rows].reshape(count, rows, -1)
         stack = Matrix(Tensor(tensor.name, tensor.type, (count, rows, self.columns), data))
-        assert rows % LANES == 0
+        assert rows % TILE == 0
         stack.packed = self.packed
         stack.addresses[:] = self.addresses[0] + stack.size * np.arange(count)
         return stack
 
     def pack(self, backend: Backend, raw: np.ndarray, target: np.ndarray, first_row: int = 0) -> None:
-        """Write some of the file's rows into the packed matrix `target`, from `first_row` on."""
+        """Write some of the file's rows into the packed matrix `target`, from `first_row` on, which starts a tile."""
         if self.format.type != self.tensor.type:
             raw = gguf.quantize(gguf.dequantize(raw, self.tensor.type), self.format.type)
-        assert math.ceil((first_row + len(raw)) / LANES) * self.tile_size <= target.size
-        words, tape = self.format.words, Tape(backend)
-        layout = raw.shape[1], self.format.size, words.start, words.stop
-        tape.add(interleave, tape.tasks(raw.size, len(raw)), target, raw, first_row, len(raw), *layout)
+        assert math.ceil((first_row + len(raw)) / TILE) * self.tile_size <= target.size
+        tape = Tape(backend)
+        tiles = target[first_row // TILE * self.tile_size :]
+        tape.add(pack_kernel(self.format), tape.tasks(raw.size, len(raw)), tiles, raw, *raw.shape)
         tape.run()
 
     def place(self, backend: Backend, index: int, target: np.ndarray, release: bool = False) -> None:
         """Pack one matrix of the stack into `target`."""
-        step = max(1, SLAB // self.tile_size) * LANES
+        step = max(1, SLAB // self.tile_size) * TILE
         if self.format.type != self.tensor.type:  # decoding makes several float copies of the slab
-            step = max(1, step // LANES // 8) * LANES
+            step = max(1, step // TILE // 8) * TILE
         for start in range(0, self.rows, step):
             self.tensor.check()
             slab = self.raw[index, start : start + step]
@@ -74,52 +74,6 @@ class Matrix:
                 self.tensor.release(slab)
         self.tensor.check()
         self.addresses[index] = target.ctypes.data
-
-
-def _interleave_twin(
-    target: np.ndarray, raw: np.ndarray, first_row: int, rows: int, row_size: int, size: int, start: int, stop: int
-) -> None:
-    tiles = target[: target.size // (LANES * row_size) * LANES * row_size].reshape(-1, row_size // size, size * LANES)
-    at = np.arange(size)
-    unit = np.where((start <= at) & (at < stop), 4, 2 - size % 2)
-    within = np.where(unit == 4, at - start, at) % unit
-    for i in range(rows):
-        tile, lane = divmod(first_row + i, LANES)
-        tiles[tile][:, (at - within) * LANES + lane * unit + within] = raw[i].reshape(-1, size)
-
-
-@kernel(_interleave_twin)
-def interleave(
-    task: int,
-    tasks: int,
-    target: Bytes,
-    raw: Bytes,
-    first_row: int,
-    rows: int,
-    row_size: int,
-    size: int,
-    start: int,
-    stop: int,
-) -> None:
-    """Blocks have `size` bytes, of which start to stop move four at a time."""
-    first_tile = first_row // LANES
-    for tile in share((first_row + rows - 1) // LANES + 1 - first_tile, task, tasks):
-        top = (first_tile + tile) * LANES - first_row  # the row of `raw` in lane 0
-        for index in range(row_size // size):
-            block = index * size
-            out = target + ((first_tile + tile) * row_size + block) * LANES
-            for line in range(0, size * LANES, 64):
-                prefetch(raw + ((top + LANES) * row_size + block * LANES + line))
-            for lane in range(max(0, -top), min(LANES, rows - top)):
-                source = raw + ((top + lane) * row_size + block)
-                for at in range(start, stop, 4):
-                    store(out + (at * LANES + 4 * lane), load_int(source + at))
-                if start == 1:
-                    out[lane] = source[0]
-                for at in range(0, start - 1, 2):
-                    store(out + (at * LANES + 2 * lane), load_short(source + at))
-                for at in range(stop, size, 2):
-                    store(out + (at * LANES + 2 * lane), load_short(source + at))
 
 
 def resident(matrices: Sequence[Matrix], memory: int) -> list[Matrix]:

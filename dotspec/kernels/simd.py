@@ -11,7 +11,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -71,21 +70,10 @@ def leaf(result: Any) -> Callable[[Callable[..., Value]], Any]:
 
 # IR helpers for writing leaves.
 
-# numba compiles each leaf for the CPU that it sees, and LLVM aborts the process at an instruction which that lacks. It
-# does not see Arm's extensions. So these intrinsics pass through numba as functions, until compiler.py renames them.
-DISGUISED: tuple[str, ...] = ("llvm.aarch64.",)
-DISGUISE = "disguised."
-
 
 def call(b: Builder, name: str, result: ir.Type, *arguments: Value) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    if not name.startswith(DISGUISED):
-        return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
-    llvm.add_symbol(DISGUISE + name, 1)  # numba links its own copy of a kernel, which never runs
-    function = cgutils.get_or_insert_function(b.module, signature, DISGUISE + name)
-    for promise in ("nounwind", "readnone") if result != ir.VoidType() else ("nounwind",):
-        function.attributes.add(promise)
-    return b.call(function, arguments)
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
 def read(b: Builder, pointer: Value, kind: ir.Type) -> Value:
@@ -164,17 +152,12 @@ for _operator in (
 
 as_floats = leaf(FLOATS)(lambda b, address: b.inttoptr(address, f32.as_pointer()))
 as_halves = leaf(HALVES)(lambda b, address: b.inttoptr(address, i16.as_pointer()))
-as_bytes = leaf(BYTES)(lambda b, address: b.inttoptr(address, i8.as_pointer()))
 as_words = leaf(WORDS)(lambda b, address: b.inttoptr(address, i64.as_pointer()))
 address_of = leaf(types.int64)(lambda b, pointer: b.ptrtoint(pointer, i64))
 
 load = leaf(F32)(lambda b, pointer: read(b, pointer, F32.llvm))
 store = leaf(types.void)(lambda b, pointer, value: write(b, pointer, value))  # a vector or a scalar, of any type
-load_float = leaf(types.float32)(lambda b, pointer: read(b, pointer, f32))
-load_short = leaf(types.uint16)(lambda b, pointer: read(b, pointer, i16))
-load_int = leaf(types.int32)(lambda b, pointer: read(b, pointer, i32))
 load_shorts = leaf(I32)(lambda b, pointer: b.zext(read(b, pointer, ir.VectorType(i16, LANES)), I32.llvm))
-load_bytes = leaf(I32)(lambda b, pointer: b.zext(read(b, pointer, ir.VectorType(i8, LANES)), I32.llvm))
 
 
 @leaf(F32)
@@ -241,7 +224,6 @@ def keep_rolled(b: Builder) -> None:
 # Arithmetic.
 
 splat = leaf(F32)(lambda b, x: repeat(b, x, F32.llvm))
-to_floats = leaf(F32)(lambda b, x: b.sitofp(x, F32.llvm))
 from_bits = leaf(F32)(lambda b, x: b.bitcast(x, F32.llvm))
 to_bits = leaf(I32)(lambda b, x: b.bitcast(x, I32.llvm))
 absolute = leaf(F32)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", F32.llvm, x))
@@ -278,7 +260,6 @@ def _reduce(b: Builder, x: Value, merge: Callable[[Value, Value], Value]) -> Val
 maximum = leaf(F32)(lambda b, x, y: _larger(b, x, repeat(b, y, F32.llvm)))
 lane_sum = leaf(types.float32)(lambda b, x: _reduce(b, x, b.fadd))
 lane_max = leaf(types.float32)(lambda b, x: _reduce(b, x, functools.partial(_larger, b)))
-swap_pairs = leaf(F32)(lambda b, x: pick(b, x, x, [lane ^ 1 for lane in range(LANES)]))
 first_lane = leaf(types.float32)(lambda b, x: b.extract_element(x, i32(0)))
 
 # Adding this rounds a small float to the nearest integer, and leaves that integer in the low bits.

@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dotspec.kernels.compiler import machine_code
+from dotspec.kernels.compiler import machine_code, to_llvm
 from dotspec.kernels.isa import ISA, RUNS_ON_ARM
 from dotspec.kernels.simd import Builder, Value, Words, address_of, as_words, call, i32, i64, jit, leaf, scratch
 
@@ -58,7 +58,7 @@ def _invoke(b: Builder, function: Value, arguments: Value, task: Value, tasks: V
 
 @leaf(types.void)
 def _pause(b: Builder) -> None:
-    if ISA.name.startswith("avx"):
+    if ISA.is_x86:
         call(b, "llvm.x86.sse2.pause", ir.VoidType())
     elif RUNS_ON_ARM:  # `yield` does nothing on most cores, and this takes about as long as x86's pause
         call(b, "llvm.aarch64.isb", ir.VoidType(), i32(15))
@@ -142,7 +142,7 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # calls drop the GIL
-        self._work = signature(machine_code("pool", lambda: _work))
+        self._work = signature(machine_code("pool", lambda: to_llvm("pool", _work)))
         words = np.zeros(5 * LINE, np.int64)
         self._shared = words[-words.ctypes.data % (8 * LINE) // 8 :]
         self._shared[GIVE_WAY : PATIENCE + 1] = _system()

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from dotspec.gguf_loader import Tensor
+from dotspec.kernels.fields import TILE
 from dotspec.kernels.matmul import JOB_ROWS, make_jobs, matmul
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.tape import Backend, Recorded, Tape, aligned_zeros
@@ -67,9 +68,10 @@ class Subset:
     def put(self, first: int, ids: np.ndarray) -> None:
         if self._busy and self.source.mapping:
             self.source = replace(self.source, data=self.source.take(range(self.source.shape[0])), mapping=None)
-        rows = self.raw[first : first + len(ids)]
-        rows[:] = self.source.take(ids)
-        self.matrix.pack(self.backend, rows, self.packed, first)
+        self.raw[first : first + len(ids)] = self.source.take(ids)
+        start = first // TILE * TILE
+        stop = -(-(first + len(ids)) // TILE) * TILE
+        self.matrix.pack(self.backend, self.raw[start:stop], self.packed, start)
 
     def scores(self, hidden: np.ndarray, count: int) -> np.ndarray:
         """The logits of the first `count` rows."""

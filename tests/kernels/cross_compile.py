@@ -1,10 +1,8 @@
 """Print the assembly of kernels for a CPU that this is not: python -m tests.kernels.cross_compile ISA PREFIX MODEL...
 
-numba always compiles for the host too, and aborts on another CPU's intrinsics. So they travel through it as ordinary
-functions, and get their names back in the IR. Nothing is run.
+Nothing is run.
 """
 
-import importlib
 import re
 import sys
 from unittest.mock import MagicMock
@@ -16,14 +14,13 @@ from dotspec.kernels import isa
 
 def main(name, prefix, *models):
     (isa.ISA,) = (each for each in isa.ALL if each.name == name)
-    simd = importlib.import_module("dotspec.kernels.simd")
-    simd.DISGUISED += ("llvm.x86.",)
 
     import dotspec
-    from dotspec.kernels import compiler, tape
+    from dotspec.kernels import kernel as kernel_module
+    from dotspec.kernels import tape
 
-    entries = {}
-    compiler.machine_code = lambda name, entry: entries.setdefault(name, entry) and 0
+    builds = {}
+    kernel_module.machine_code = lambda name, build: builds.setdefault(name, build) and 0
     tape.Pool = MagicMock()
     for model in models:
         dotspec.load(model).logits([1, 2])
@@ -33,9 +30,9 @@ def main(name, prefix, *models):
     features = ",".join(f"+{feature}" for feature in isa.ISA.features)
     triple = f"{'aarch64' if 'neon' in isa.ISA.features else 'x86_64'}-unknown-linux-gnu"
     machine = llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3)
-    for kernel, entry in entries.items():
+    for kernel, build in builds.items():
         if kernel.startswith(prefix):
-            text = str(compiler.to_llvm(kernel, entry()))
+            text = str(build())
             module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
             module.triple, module.data_layout = triple, str(machine.target_data)
             module.verify()

@@ -53,8 +53,7 @@ def emulate(name):
             found = b.insert_element(found, b.extract_element(table, b.extract_element(indices, lane)), lane)
         return found
 
-    def emulated(b, function, result, *arguments):
-        asked.add(function)
+    def spelt_out(b, function, result, *arguments):
         if "vpdpbusd" in function or "sdot" in function:
             return add_four_products(b, b.sext if "sdot" in function else b.zext, *arguments)
         if "smmla" in function:
@@ -63,13 +62,25 @@ def emulate(name):
             return permute(b, *arguments)
         if "tbl1" in function:  # the same for indices below 16
             return call(b, "llvm.x86.ssse3.pshuf.b.128", result, *arguments)
-        if function in IN_TWO_HALVES:
-            half = ir.VectorType(result.element, result.count // 2)
-            halves = zip(*(simd.cut(b, value, value.type.count // 2) for value in arguments), strict=True)
-            return simd.concatenate(b, [call(b, IN_TWO_HALVES[function], half, *part) for part in halves])
-        return call(b, function, result, *arguments)
+        half = ir.VectorType(result.element, result.count // 2)
+        halves = zip(*(simd.cut(b, value, value.type.count // 2) for value in arguments), strict=True)
+        return simd.concatenate(b, [call(b, IN_TWO_HALVES[function], half, *part) for part in halves])
+
+    def emulated(b, function, result, *arguments):
+        """Each instruction becomes a function of its own, as compiling it in every place would take minutes."""
+        asked.add(function)
+        if not function.startswith(("llvm.x86.avx512", "llvm.aarch64.neon")):
+            return call(b, function, result, *arguments)
+        name = function.replace(".", "_")
+        if name not in b.module.globals:
+            own = ir.Function(b.module, ir.FunctionType(result, [value.type for value in arguments]), name)
+            own.linkage = "internal"
+            inside = ir.IRBuilder(own.append_basic_block())
+            inside.ret(spelt_out(inside, function, result, *own.args))
+        return b.call(b.module.globals[name], arguments)
 
     simd.call = emulated
+    importlib.import_module("dotspec.kernels.codegen").pin = lambda value: value  # its registers may not exist here
     return asked
 
 

@@ -51,16 +51,15 @@ def times(backend, x, matrix, width=None, **routing):
 def exactly_int8(rows, columns):
     """Activations that quantizing leaves as they are, so that float64 is a sharp oracle."""
     rng = np.random.default_rng(0)
-    x = rng.integers(-127, 128, (rows, -(-columns // 32), 32))
+    x = rng.integers(-60, 61, (rows, -(-columns // 256), 8, 32))  # some CPUs bound the sums of neighbours too
     x[..., 4:6] = 0, 127
-    x[..., ::2] *= np.where(abs(x[..., ::2] + x[..., 1::2]) > 127, -1, 1)  # some CPUs bound the sums of pairs too
-    return (x * 2.0 ** rng.integers(-9, -5, (*x.shape[:2], 1))).reshape(rows, -1)[:, :columns].astype(np.float32)
+    return (x * 2.0 ** rng.integers(-9, -5, (*x.shape[:2], 1, 1))).reshape(rows, -1)[:, :columns].astype(np.float32)
 
 
 @pytest.mark.parametrize("quant", QUANTS)
 def test_it_equals_its_twin_and_the_dequantized_product(quant):
     tolerance = 1e-5 if quant in NATIVE else 3e-2  # the others are rounded once more, to Q8_0
-    for rows, outputs, blocks in (1, 1, 1), (3, 33, 3), (9, 71, 13), (67, 7, 8):
+    for rows, outputs, blocks in (1, 1, 1), (3, 33, 3), (9, 71, 13), (67, 7, 8), (2, 5, 261 // block_size(quant) + 1):
         matrix = matrix_of(quant, outputs, blocks * block_size(quant))
         x = exactly_int8(rows, matrix.columns)
         weights = matrix.tensor.floats()
@@ -82,10 +81,20 @@ def test_the_largest_weights_times_the_largest_activations_do_not_overflow(quant
         for at in SCALES.get(quant, (0,)):
             blocks[..., at : at + 2] = np.float16([0.5]).view(np.uint8)
     matrix = matrix_of(quant, len(fills), 2 * block_size(quant), data=blocks.reshape(len(fills), -1))
-    x = np.float32([np.resize(signs, matrix.columns) for signs in ([1, 0], [0, -1], [1, 0, -1, 0], [1, -1], [0])])
-    assert_close(times(compiled(), x, matrix), x.astype(float) @ matrix.tensor.floats().T)
-    x = np.float32([np.resize(signs, matrix.columns) for signs in ([1], [-1], [1, 1, -1, -1])])  # 63.5 may round up
+    patterns = [1], [-1], [0], [1, 0], [0, -1], [1, -1], [1, 0, -1, 0], [1, 1, -1, -1], [1, 1, 0, 0], [1, 0, 0, 0]
+    x = np.float32([np.resize(signs, matrix.columns) for signs in patterns])
     assert_close(times(compiled(), x, matrix), times(TWINS, x, matrix))
+    assert_close(times(TWINS, x, matrix), x.astype(float) @ matrix.tensor.floats().T, 0.01)  # 63.5 may round
+
+
+@pytest.mark.parametrize("quant", ["F16", "Q8_0", "Q4_K"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_activation_that_is_not_finite_spoils_its_own_row_and_no_other(quant, value):
+    matrix, x = matrix_of(quant, 40, 512), normal(3, 512)
+    x[1, 300] = value
+    for backend in (compiled(), TWINS):
+        assert (np.isfinite(times(backend, x, matrix)) == [[True], [False], [True]]).all()
 
 
 @pytest.mark.parametrize("quant", NATIVE)

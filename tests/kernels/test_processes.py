@@ -75,8 +75,6 @@ def test_every_format_and_family_on_a_lower_instruction_set(name):
 def test_the_dot_products_of_other_cpus_in_emulation(name, quant):
     if "avx2" not in (each.name for each in isa.available()):
         pytest.skip("the emulation is written in AVX2")
-    if name in WIDE and quant == "IQ2_XS" and "avx512" not in (each.name for each in isa.available()):
-        pytest.skip("without AVX-512, its table lookups take LLVM over ten minutes to compile")
     log = output("-m", "tests.kernels.emulate", name, "-xq", KERNEL_TESTS[0], "-k", f"[{quant}] and (twin or overflow)")
     own = {"avx512": "pmaddubs.w.512", "neon": "sdot", "i8mm": "sdot"}.get(name, "vpdpbusd")
     assert quant == "F16" or own in log.split("INSTRUCTIONS")[1]
@@ -107,7 +105,7 @@ def test_kernels_compile_for_other_cpus(zoo, name, instruction, everything):
     kernels = dict(part.split("\n", 1) for part in listing.split("KERNEL ")[1:])
     quantized = [code for kernel, code in kernels.items() if any(quant in kernel for quant in QUANTS[3:])]
     assert len(quantized) >= 2 and all(instruction in code for code in quantized)
-    assert ("zmm" in listing) == (name in WIDE) and "disguised" not in listing
+    assert ("zmm" in listing) == (name in WIDE)
     assert ("smmla" in listing) == (name == "i8mm")
 
 

@@ -1,0 +1,177 @@
+"""The matmul's inner loops: a tile of weights times a few rows, with the sums in registers. For each block,
+
+    out[row] += x_scale * (scale * sum over runs of factor * sum((q - zero) * x)  +  offset * sum(x))
+
+Each quad of weights is unpacked once and spent on all the rows of a *register tile*. That is why checking several
+drafts costs little more than one token. More rows than the registers hold take turns, and for them the weights are
+first unpacked into a *panel* in L1. `RegisterTile` describes the arithmetic once, and is generated for each row count.
+
+Integer sums are exact in any order, and a row's float steps are the same in every shape. So its bits never depend on
+the rows beside it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dotspec.kernels import dot
+from dotspec.kernels.activations import RECORD, RecordType
+from dotspec.kernels.codegen import Value, constant, fma, fold, loop, minimum, prefetch, select, stack, when
+from dotspec.kernels.fields import INTS, TILE, Block, Decoded
+from dotspec.kernels.formats import Format
+from dotspec.kernels.isa import ISA
+from dotspec.kernels.packing import VECTOR, read_quads, unpack
+from dotspec.kernels.simd import f32, i8, i32
+
+
+class Turns(NamedTuple):
+    """How rows are cut into register tiles of nearly equal size."""
+
+    number: Value
+    size: Value
+    larger: Value  # so many of the first have one row more
+
+    @classmethod
+    def of(cls, rows: Value) -> Turns:
+        number = (rows - 1) // ISA.tile_rows + 1
+        return cls(number, rows // number, rows % number)
+
+
+class Slab:
+    """The weights of a tile that meet one record: 256 columns, or fewer at the end of a row.
+
+    It is one block of eight groups, or up to eight blocks of one group, or floats, each of which counts as both.
+    """
+
+    def __init__(self, format: Format, pointer: Value, columns: Value) -> None:
+        self.format = format
+        self.pointer = pointer
+        self.is_one_block = format.weights == RECORD
+        self.groups = RECORD // 32 if self.is_one_block else columns // format.weights
+        self.group_size = format.size * TILE // (RECORD // 32 if self.is_one_block else 1)
+        if self.is_one_block:  # its scales are decoded once for all the rows
+            self.decoded = self.decode(0)
+            self.factors = stack(INTS, len(self.decoded.factors))
+            for i, factor in enumerate(self.decoded.factors):
+                (self.factors + i).store(dot.prepare_factor(factor))
+
+    def decode(self, block: Any) -> Any:
+        return self.format.decode(Block(self.pointer + block * self.group_size, self.format.codes))
+
+    def factor(self, group: Any, quad: int) -> Value | None:
+        span = self.format.span
+        return self.factors[group * (32 // span) + 4 * quad // span] if self.is_one_block else None
+
+    def quads(self, group: Any) -> Iterator[Value]:
+        if self.is_one_block:
+            return unpack(self.format, self.pointer, group)
+        return unpack(self.format, self.pointer + group * self.group_size, 0)
+
+    def panel(self) -> Callable[[Any], Iterator[Value]]:
+        """Unpack it all, and return what to call in place of `quads`."""
+        panel = stack(i8, RECORD * TILE)
+        for group in loop(self.groups):
+            for i, quad in enumerate(self.quads(group)):
+                (panel + group * (8 * VECTOR) + i * VECTOR).store(quad)
+        return lambda group: read_quads(panel + group * (8 * VECTOR), 8)
+
+
+class RegisterTile(NamedTuple):
+    """A slab times a few rows. Every list of vectors has one for each row."""
+
+    slab: Slab
+    records: list[Value]
+    quads: Callable[[Any], Iterator[Value]]
+    read_ahead: Callable[[Any], None]  # called for each group
+
+    @property
+    def kind(self) -> RecordType:
+        return RecordType.of(self.slab.format)
+
+    def add_to(self, sums: list[Value]) -> list[Value]:
+        slab = self.slab
+        if slab.is_one_block:
+            empty = [dot.empty_total(has_factors=True)] * len(sums)
+            return self.add_block(0, slab.decoded, fold(slab.groups, self.add_group, empty), sums)
+        return fold(slab.groups, self.add_small_block if slab.format.is_quantized else self.add_column, sums)
+
+    def add_column(self, column: Value, sums: list[Value]) -> list[Value]:
+        self.read_ahead(column)
+        weight = self.slab.decode(column)
+        values = (self.kind.field(record, "x", column).load(f32) for record in self.records)
+        return [fma(weight, x, total) for x, total in zip(values, sums, strict=True)]
+
+    def add_small_block(self, block: Value, sums: list[Value]) -> list[Value]:
+        totals = self.add_group(block, [dot.empty_total(has_factors=False)] * len(sums))
+        return self.add_block(block, self.slab.decode(block), totals, sums)
+
+    def add_group(self, group: Value, totals: list[Value]) -> list[Value]:
+        self.read_ahead(group)
+        kind = self.kind
+        quads = self.quads(group)
+        rows = [record + 32 * group for record in self.records]
+        for first in range(0, 8, kind.run):
+            index = group * (8 // kind.run) + first // kind.run
+            starts = [self._ints(own, "starts", index) if kind.zero else constant(0, INTS) for own in self.records]
+            runs = dot.sum_run(starts, quads, rows, range(first, first + kind.run))
+            factor = self.slab.factor(group, first)
+            totals = [dot.add_run(total, run, factor) for total, run in zip(totals, runs, strict=True)]
+        return totals
+
+    def add_block(self, block: Any, decoded: Decoded, totals: list[Value], sums: list[Value]) -> list[Value]:
+        """The only steps that round."""
+        added = []
+        for record, total, before in zip(self.records, totals, sums, strict=True):
+            product = total.to(f32) * decoded.scale
+            if decoded.offset is not None:
+                pairs = enumerate(decoded.offset_factors)
+                parts = [dot.multiply_shorts(pair, self._ints(record, "sums", i)) for i, pair in pairs]
+                x_sum = functools.reduce(operator.add, parts) if parts else self._ints(record, "sums", block)
+                product = fma(x_sum.to(f32), decoded.offset, product)
+            added.append(fma(product, self.kind.field(record, "scales", block).load(f32), before))
+        return added
+
+    def _ints(self, record: Value, name: str, index: Any) -> Value:
+        return self.kind.field(record, name, index).load(i32).repeat(TILE)
+
+
+def multiply(slab: Slab, records: Value, turns: Turns, sums: Value, ahead: Any, tries: Any) -> None:
+    """Add the slab times each row's record to that row's vector in `sums`, and prefetch `ahead` bytes further on."""
+    format = slab.format
+    most = ISA.tile_rows
+    record_size = RecordType.of(format).dtype.itemsize
+    must_look_up = format.is_quantized and not format.codes
+    # Prefetches are spread evenly over the turns. But the first turn, or the panel, takes the whole slab at once.
+    stride = slab.group_size // turns.number
+    start = slab.pointer + select((turns.number > 1) | must_look_up, constant(slab.groups * slab.group_size), 0)
+
+    def read_ahead(turn: Value, group: Value) -> None:
+        position = start + (turn * slab.groups + group) * stride
+        for attempt in loop(tries):
+            for line in range(math.ceil(slab.group_size / 64)):
+                prefetch(position + (attempt + 1) * ahead + 64 * line)
+
+    def take_turns(fewest: int, quads: Callable[[Any], Iterator[Value]]) -> None:
+        for turn in loop(turns.number):
+            first = turn * turns.size + minimum(turn, turns.larger)
+            size = turns.size + (turn < turns.larger).to(turn.type)
+            for count in range(fewest, most + 1):
+                with when(size.equals(count)):
+                    own = [records + first * record_size + i * record_size for i in range(count)]
+                    tile = RegisterTile(slab, own, quads, functools.partial(read_ahead, turn))
+                    for i, total in enumerate(tile.add_to([sums[first + i] for i in range(count)])):
+                        (sums + first + i).store(total)
+
+    if format.bits == 8 or not format.is_quantized:  # there is nothing to unpack
+        take_turns(1, slab.quads)
+    elif must_look_up:  # that needs the registers for itself
+        take_turns(1, slab.panel())
+    else:
+        with when(turns.number.equals(1)):
+            take_turns(1, slab.quads)
+        with when(turns.number > 1):
+            take_turns((most + 1) // 2, slab.panel())
