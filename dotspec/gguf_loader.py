@@ -163,6 +163,9 @@ class GGUFFile:
     def has_key(self, key: str) -> bool:
         return self._full_key(key) in self.metadata
 
+    def is_array(self, key: str) -> bool:
+        return isinstance(self.metadata.get(self._full_key(key)), np.ndarray)
+
     def integer(self, key: str, default: Any = _REQUIRED, *, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
         expected = f"an integer from {minimum:,} to {maximum:,}"
         return self._get(key, default, expected, lambda value: type(value) is int and minimum <= value <= maximum)
@@ -287,9 +290,10 @@ class GGUFFile:
     def _is_trunk_block(self, block: int) -> bool:
         if block not in self._blocks or self._blocks[block]:
             return False
-        # A head that lost only its nextn tensors looks like a layer. In a hybrid it gives itself away: it is attention
-        # at a place where the pattern calls for a recurrent layer.
-        if "blk.0.ssm_a" in self.tensors and f"blk.{block}.ssm_a" not in self.tensors:
+        # A head that lost only its nextn tensors looks like a layer. In Qwen's hybrids it gives itself away: it is
+        # attention at a place where the pattern calls for a recurrent layer.
+        is_qwen_hybrid = self.architecture.startswith("qwen") and "blk.0.ssm_a" in self.tensors
+        if is_qwen_hybrid and f"blk.{block}.ssm_a" not in self.tensors:
             return (block + 1) % self.integer("full_attention_interval", 4) == 0
         return True
 

@@ -13,7 +13,27 @@ from gguf import GGMLQuantizationType
 
 from dotspec.gguf_tensor import Tensor
 
-_RENAMED = {".ssm_dt": ".ssm_dt.bias", ".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale"}  # by their endings
+_ARCHITECTURES = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl", "glm4moelite": "deepseek2"}
+_KEYS = {  # after the architecture's prefix
+    "rope.global.freq_base": "rope.freq_base",
+    "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta": "attention.temperature_scale",
+}
+_TENSORS = {  # by their endings
+    ".ssm_dt": ".ssm_dt.bias",
+    ".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale",
+    ".ffn_latent_in.weight": ".ffn_latent_down.weight",
+    ".ffn_latent_out.weight": ".ffn_latent_up.weight",
+}
+_GPT_OSS_TENSORS = {
+    ".attn_out.weight": ".attn_output.weight",
+    ".attn_out.bias": ".attn_output.bias",
+    ".ffn_norm.weight": ".post_attention_norm.weight",
+}
+_PRE_TOKENIZERS = {"gpt-oss": "gpt-4o", "mistral3": "tekken", "lfm2": "lfm2", "lfm2moe": "lfm2"}  # where none is named
 _HEAD_PARTS = {  # which all of the head's blocks share
     "mtp.fc.weight": "eh_proj",
     "mtp.pre_fc_norm_embedding.weight": "enorm",
@@ -28,37 +48,80 @@ _HEAD_LAYER = re.compile(r"mtp\.layers\.(\d{1,2})\.(.+)")
 
 def translate(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Change a file's keys and tensors in place."""
-    architecture = metadata.get("general.architecture")
-    for old, new in _RENAMED.items():
-        for name in [name for name in tensors if name.endswith(old)]:
-            _put(tensors, name.removesuffix(old) + new, tensors.pop(name))
-    if architecture == "llama":
-        _name_llama3_tokenizer(metadata)
-    elif architecture == "glm4moelite":
+    stated = metadata.get("general.architecture")
+    if not isinstance(stated, str):
+        return
+    if stated == "gemma3":
+        _complete_gemma3(metadata, tensors)
+    elif stated == "glm4moelite":
         _glm_as_deepseek2(metadata)
-    elif architecture in ("qwen35", "qwen35moe", "qwen3next") and not any(".nextn." in name for name in tensors):
-        _head_as_blocks(tensors, metadata.get(f"{architecture}.expert_count"))
+    elif stated == "gptoss":
+        metadata.setdefault("gptoss.rope.scaling.type", "yarn")
+        _rename(tensors, _GPT_OSS_TENSORS)
+    elif stated.startswith("lfm2") and "output_norm.weight" in tensors:
+        _complete_lfm2(metadata, tensors)
+    elif stated == "nemotron_h_moe":
+        for name in tensors:
+            if name.endswith(".ffn_latent_in.weight"):
+                metadata.setdefault("nemotron_h_moe.moe_latent_size", tensors[name].shape[0])
+    elif stated in ("qwen35", "qwen35moe", "qwen3next") and not any(".nextn." in name for name in tensors):
+        _head_as_blocks(tensors, metadata.get(f"{stated}.expert_count"))
+    _rename(tensors, _TENSORS)
+
+    architecture = metadata["general.architecture"] = _ARCHITECTURES.get(stated, stated)
+    for key in [key for key in metadata if key.startswith(f"{stated}.")]:
+        name = key.removeprefix(f"{stated}.")
+        metadata.setdefault(f"{architecture}.{_KEYS.get(name, name)}", metadata.pop(key))
+    _name_pre_tokenizer(metadata, architecture)
 
 
 def _put(tensors: dict[str, Tensor], name: str, tensor: Tensor) -> None:
     tensors.setdefault(name, replace(tensor, name=name))
 
 
-def _name_llama3_tokenizer(metadata: dict[str, Any]) -> None:
+def _rename(tensors: dict[str, Tensor], endings: dict[str, str]) -> None:
+    for old, new in endings.items():
+        for name in [name for name in tensors if name.endswith(old)]:
+            _put(tensors, name.removesuffix(old) + new, tensors.pop(name))
+
+
+def _name_pre_tokenizer(metadata: dict[str, Any], architecture: str) -> None:
     tokens = metadata.get("tokenizer.ggml.tokens")
-    pre = str(metadata.get("tokenizer.ggml.pre", ""))
-    if pre in ("", "default") and isinstance(tokens, list) and "<|eot_id|>" in tokens:
+    if str(metadata.get("tokenizer.ggml.pre", "")) not in ("", "default") or not isinstance(tokens, list):
+        return
+    if architecture == "llama" and "<|eot_id|>" in tokens:
         metadata["tokenizer.ggml.pre"] = "llama-bpe"
+    elif architecture in _PRE_TOKENIZERS:
+        metadata["tokenizer.ggml.pre"] = _PRE_TOKENIZERS[architecture]
+
+
+def _complete_gemma3(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Keys that its own engine never needed are missing, and the tokens go on past the embedding table."""
+    signs = ("gemma3.mm.tokens_per_image", "gemma3.rope.local.freq_base", "tokenizer.ggml.add_padding_token")
+    if not any(key in metadata for key in signs) and "gemma3.attention.layer_norm_rms_epsilon" in metadata:
+        return
+    metadata.setdefault("gemma3.attention.layer_norm_rms_epsilon", 1e-6)
+    metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
+    if np.array_equal(metadata.get("gemma3.context_length", 0), 131072):  # the 4B, 12B and 27B
+        metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
+    for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
+        if "token_embd.weight" in tensors and isinstance(metadata.get(key), list | np.ndarray):
+            metadata[key] = metadata[key][: tensors["token_embd.weight"].shape[0]]
+
+
+def _complete_lfm2(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """The final norm has the usual name, and `feed_forward_length` may be the figure from before LFM2's rounding."""
+    _put(tensors, "token_embd_norm.weight", tensors.pop("output_norm.weight"))
+    if gate := tensors.get("blk.0.ffn_gate.weight"):
+        metadata[f"{metadata['general.architecture']}.feed_forward_length"] = gate.shape[0]
 
 
 def _glm_as_deepseek2(metadata: dict[str, Any]) -> None:
     """GLM-4.7-Flash. Its `key_length` and `value_length` are a head's, and the `_mla` ones the latent's."""
-    for key in [key for key in metadata if key.startswith("glm4moelite.")]:
-        value = metadata.pop(key)
-        if not key.endswith("_mla"):
-            metadata[key.replace("glm4moelite", "deepseek2", 1)] = value
-    metadata.setdefault("deepseek2.expert_gating_func", 2)  # sigmoid
-    metadata |= {"general.architecture": "deepseek2", "tokenizer.ggml.pre": "glm4"}
+    for part in ("key", "value"):
+        metadata.pop(f"glm4moelite.attention.{part}_length_mla", None)
+    metadata.setdefault("glm4moelite.expert_gating_func", 2)  # sigmoid
+    metadata["tokenizer.ggml.pre"] = "glm4"
 
 
 def _head_as_blocks(tensors: dict[str, Tensor], expert_count: Any) -> None:

@@ -47,6 +47,7 @@ from dotspec.kernels.simd import (
     prefetch,
     read,
     scratch,
+    sigmoid,
     splat,
     store,
     store_halves,
@@ -111,11 +112,13 @@ def _remember_twin(k: np.ndarray, v: np.ndarray, spans: Spans, offset: int, wind
 
 @kernel(_remember_twin)
 def _remember(task: int, tasks: int, k: Rows, v: Rows, spans: Words, offset: int, window: int) -> None:
-    span, head = span_at(spans, task // k.heads), task % k.heads
+    span = span_at(spans, task // k.heads)
+    head = task % k.heads
     offset += head * PAGE * (padded(k.width) + padded(v.width))
     halves = as_halves(address_of(scratch(LANES)))
     for i in range(span.rows):
-        position, source = span.position + i, (span.row + i) * k.heads + head
+        position = span.position + i
+        source = (span.row + i) * k.heads + head
         keys = _head_in_page(span, position // PAGE, window, offset)
         zeros = splat(0.0)  # every number times zero, summed: NaN if any is not finite
         for at in range(0, k.width, LANES):
@@ -149,6 +152,8 @@ def _attend_twin(
     heads: int,
     stored: int,
     scale: float,
+    softcap: float,
+    sinks: np.ndarray,
     *_: int,
 ) -> None:
     slot = Slot(offset, heads, q.shape[-1], stored, window)
@@ -161,8 +166,11 @@ def _attend_twin(
             keys, values = (np.concatenate(part, 1)[:, seen].astype(np.float32) for part in zip(*pages, strict=True))
             values = values if stored else keys[..., : out.shape[-1]]
             scores = (q[span.row + i] * scale).reshape(heads, -1, slot.key_width) @ keys.swapaxes(1, 2)
+            scores = softcap * np.tanh(scores / softcap) if softcap else scores
+            scores = np.concatenate([scores, sinks.reshape(heads, -1, 1)], -1)
             weights = np.exp(scores - scores.max(-1, keepdims=True))
-            out[span.row + i] = (weights @ values / weights.sum(-1, keepdims=True)).reshape(-1, out.shape[-1])
+            mixed = weights[..., :-1] @ values / weights.sum(-1, keepdims=True)
+            out[span.row + i] = mixed.reshape(-1, out.shape[-1])
 
 
 @jit
@@ -209,6 +217,8 @@ def _attend(
     heads: int,
     stored: int,
     scale: float,
+    softcap: float,
+    sinks: Floats,
     parts: int,
     per_part: int,
     splits: int,
@@ -218,18 +228,18 @@ def _attend(
     With several `splits` it takes only some strands, and leaves them in `strands` for `_gather`.
     """
     split, task = task // (tasks // splits), task % (tasks // splits)
-    span, head, group = span_at(spans, task // parts // heads), task // parts % heads, q.heads // heads
+    span = span_at(spans, task // parts // heads)
+    head = task // parts % heads
+    group = q.heads // heads
     first = task % parts * per_part
     count = min(per_part, span.rows * group - first)
     if count <= 0:
         return
     key_width, value_width = padded(q.width), padded(out.width)
     offset += head * PAGE * (key_width + padded(stored))
-    queries, scores, places = (
-        scratch(count * key_width),
-        scratch(count * PAGE),
-        as_words(address_of(scratch(2 * count))),
-    )
+    queries = scratch(count * key_width)
+    scores = scratch(count * PAGE)
+    places = as_words(address_of(scratch(2 * count)))  # each query's index in q and out
     sums, running = scratch(count * value_width), scratch(2 * count)  # of a strand
     all_sums, all_running = scratch(count * value_width), scratch(2 * count)
     turned = as_halves(address_of(scratch(4 * value_width)))  # the values of 8 positions
@@ -237,7 +247,7 @@ def _attend(
         places[i] = (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group
         for at in range(0, key_width, LANES):
             store(queries + (i * key_width + at), load_some(row(q, places[i]) + at, q.width - at) * scale)
-    softmax.clear(all_sums, all_running, count, value_width)
+        softmax.start(all_sums + i * value_width, all_running + 2 * i, sinks[places[i] % q.heads], value_width)
 
     start = max(0, span.position + first // group + 1 - window) if window else 0
     stop = min(span.position + (first + count - 1) // group + 1, span.length)
@@ -257,11 +267,14 @@ def _attend(
             for at in range(0, count * PAGE, LANES):
                 store(scores + at, splat(0.0))
             _accumulate(scores, queries, key_width, keys, key_width, PAGE, count, PAGE * key_width)
+            for at in range(0, count * PAGE if softcap else 0, LANES):
+                store(scores + at, (sigmoid(load(scores + at) * (2 / softcap)) - 0.5) * (2 * softcap))  # a tanh
             for i in range(count):
                 end = span.position + (first + i) // group + 1 - page * PAGE
                 seen = end - window if window else 0, min(end, span.length - page * PAGE)
                 softmax.step(scores + i * PAGE, seen[0], seen[1], running + 2 * i, sums + i * value_width, value_width)
-            values, depth = keys + PAGE * key_width if stored else turned, min(PAGE, stop - page * PAGE)
+            values = keys + PAGE * key_width if stored else turned
+            depth = min(PAGE, stop - page * PAGE)
             ahead = (address_of(next_keys) - address_of(values)) // 2
             if stored:
                 _accumulate(sums, scores, PAGE, values, depth, value_width, count, ahead)
@@ -284,37 +297,51 @@ def _attend(
         softmax.write_out(row(out, places[i]), all_sums + i * value_width, all_running + 2 * i, out.width)
 
 
-@kernel(lambda out, strands: None)  # the twin of `_attend` has done it all
-def _gather(task: int, tasks: int, out: Rows, strands: Floats) -> None:
+@kernel(lambda out, strands, sinks: None)  # the twin of `_attend` has done it all
+def _gather(task: int, tasks: int, out: Rows, strands: Floats, sinks: Floats) -> None:
     """`strands` is (queries, STRANDS, padded width + LANES): the sums, then the running maximum and total."""
     width = padded(out.width)
     sums, running = scratch(width), scratch(2)
     for query in share(out.size, task, tasks):
-        softmax.clear(sums, running, 1, width)
+        softmax.start(sums, running, sinks[query % out.heads], width)
         for strand in range(STRANDS):
             kept = strands + (query * STRANDS + strand) * (width + LANES)
             softmax.merge(sums, running, kept, kept + width, width)
         softmax.write_out(row(out, query), sums, running, out.width)
 
 
-def attend(tape: Tape, q: np.ndarray, slot: Slot, scale: float, latent: int = 0) -> np.ndarray:
+def attend(
+    tape: Tape,
+    q: np.ndarray,
+    slot: Slot,
+    scale: float,
+    latent: int = 0,
+    softcap: float = 0,
+    sinks: np.ndarray | None = None,
+) -> np.ndarray:
     """softmax(scale * q . K) V for q (rows, heads, width). Head h reads KV head h // (heads / KV heads).
 
-    In a slot without values, V is the first `latent` channels of K.
+    In a slot without values, V is the first `latent` channels of K. With a `softcap` c, each score s becomes
+    c * tanh(s / c). A head's sink is one more score, of a position whose value is zero.
     """
     rows, heads, width = q.shape
     assert width == slot.key_width and heads % slot.heads == 0 and latent <= width
-    out, sequences = tape.empty(rows, heads, slot.value_width or latent), len(tape.spans.table)
+    sinks = np.full(heads, softmax.NO_SCORE, np.float32) if sinks is None else sinks
+    out = tape.empty(rows, heads, slot.value_width or latent)
+    sequences = len(tape.spans.table)
     most = (rows - sequences + 1) * heads // slot.heads  # queries that one sequence may put to one KV head
-    per_part, threads = min(QUERIES, most), tape.backend.threads
+    per_part = min(QUERIES, most)
+    threads = tape.backend.threads
     parts = math.ceil(most / per_part)
     tasks = sequences * slot.heads * parts
     splits = 1 if threads == 1 or tasks >= 2 * threads else min(STRANDS, math.ceil(4 * threads / tasks))
     strands = tape.empty(rows * heads, STRANDS, _padded(out.shape[-1]) + LANES) if splits > 1 else out
     place = slot.offset, slot.window, slot.heads, slot.value_width
-    tape.add(_attend, tasks * splits, out, q, strands, tape.spans, *place, scale, parts, per_part, splits)
+    tape.add(
+        _attend, tasks * splits, out, q, strands, tape.spans, *place, scale, softcap, sinks, parts, per_part, splits
+    )
     if splits > 1:
-        tape.add(_gather, tape.tasks(4 * out.size, rows * heads), out, strands)
+        tape.add(_gather, tape.tasks(4 * out.size, rows * heads), out, strands, sinks)
     elif threads > 1 and tape.backend.compiled:
         _ = _gather.address  # compile it with the prompt's kernels, or the first reply would stall after one token
     return out

@@ -24,6 +24,7 @@ from dotspec.kernels.simd import (
 
 PAGE = 64  # positions
 UNSEEN = -1e30  # the score of a masked position
+NO_SCORE = UNSEEN / 2  # below every real score, and yet so far above UNSEEN that a masked position weighs nothing
 
 
 @jit
@@ -50,7 +51,14 @@ def clear(sums: Floats, running: Floats, count: int, width: int) -> None:
     for at in range(0, count * width, LANES):
         store(sums + at, splat(0.0))
     for i in range(count):
-        running[2 * i], running[2 * i + 1] = UNSEEN / 2, 0
+        running[2 * i], running[2 * i + 1] = NO_SCORE, 0
+
+
+@jit
+def start(sums: Floats, running: Floats, sink: float, width: int) -> None:
+    """Begin one query's softmax with a score whose value is zero. A sink of NO_SCORE changes nothing."""
+    clear(sums, running, 1, width)
+    running[0], running[1] = sink, 1
 
 
 @jit

@@ -33,16 +33,19 @@ class Feed(NamedTuple):
 
 class Model:
     read_block: Callable[[Weights, int, Layout], Any]  # each family supplies this
+    output_norm_name = "output_norm"
 
     def __init__(self, weights: Weights, backend: Backend) -> None:
-        self.weights, self.backend, self.dim = weights, backend, weights.dim
+        self.weights = weights
+        self.backend = backend
+        self.dim = weights.dim
         weights.require(weights.file.flag("attention.causal", True), "attention.causal is false, so it writes no text")
-        self.context = weights.file.integer("context_length")
+        self.context = weights.context
         self.embedding = weights.tensor("token_embd", None, self.dim)
         self.vocab_size = self.embedding.shape[0]
         self.layout = Layout()
         self.blocks = [self.read_block(weights.block(i), i, self.layout) for i in range(weights.file.trunk_blocks)]
-        self.output_norm = Norm.read(weights, "output_norm")
+        self.output_norm = Norm.read(weights, self.output_norm_name)
         output = weights.matrix("output" if weights.has("output") else "token_embd", self.vocab_size, self.dim)
         self.output = Output(backend, output)
         self.pass_bytes = sum(matrix.active * matrix.size for matrix in weights.matrices.values())

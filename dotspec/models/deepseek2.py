@@ -11,25 +11,25 @@ from gguf import GGMLQuantizationType
 
 from dotspec.gguf_loader import Tensor
 from dotspec.kernels.attention import WIDEST_HEAD, attend, remember
-from dotspec.kernels.elementwise import copy, sigmoid_twin
+from dotspec.kernels.elementwise import copy
 from dotspec.kernels.matmul import make_jobs, matmul
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
 from dotspec.models.base import Model
-from dotspec.nn.experts import Experts, largest, softmax
+from dotspec.nn.experts import Experts, GroupedRouter, RoutedExperts
 from dotspec.nn.layers import (
     Block,
     FeedForward,
     Layer,
     Linear,
     Norm,
-    Rope,
     head_width,
     layer_value,
     project,
     split_heads,
 )
+from dotspec.nn.rope import Rope
 from dotspec.nn.weights import Weights
 
 
@@ -105,54 +105,12 @@ def _per_head(tape: Tape, x: np.ndarray, stack: Matrix, out: np.ndarray) -> None
     matmul(tape, x.swapaxes(0, 1), [stack], [out.swapaxes(0, 1)], jobs=jobs)
 
 
-class GroupedRouter:
-    """Picks the best groups of experts, and then the best experts in those."""
-
-    def __init__(self, weights: Weights, sigmoid_by_default: bool) -> None:
-        file = weights.file
-        count, used = file.integer("expert_count"), file.integer("expert_used_count")
-        self.bias = weights.optional("exp_probs_b.bias", count)
-        self.sigmoid = (file.integer("expert_gating_func", 0, minimum=0, maximum=2) or 1 + sigmoid_by_default) == 2
-        self.normalise = file.flag("expert_weights_norm", False)
-        self.scale = file.number("expert_weights_scale", 1) or 1
-        self.groups = file.integer("expert_group_count", 1, minimum=0) or 1
-        self.groups_used = file.integer("expert_group_used_count", 1, minimum=0, maximum=self.groups) or 1
-        enough = count % self.groups == 0 and count // self.groups * self.groups_used >= used
-        weights.require(enough, "expert_group_count and expert_group_used_count do not fit expert_count")
-
-    def __call__(self, logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.arange(len(logits))[:, None]
-        gates = sigmoid_twin(logits) if self.sigmoid else softmax(logits)
-        merit = gates if self.bias is None else gates + self.bias  # the bias selects, and never weighs
-        if self.groups > 1:
-            grouped = merit.reshape(len(merit), self.groups, -1)
-            best = largest(np.sort(grouped)[..., -2:].sum(-1), self.groups_used)
-            kept = np.full_like(grouped, -np.inf)
-            kept[rows, best] = grouped[rows, best]
-            merit = kept.reshape(merit.shape)
-        chosen = largest(merit, count)
-        shares = gates[rows, chosen]
-        if self.normalise:
-            shares /= np.maximum(shares.sum(-1, keepdims=True), 2**-14)
-        return chosen, shares * self.scale
-
-
-class GroupedExperts:
-    """Routed experts, and shared ones that are always on."""
-
-    def __init__(self, weights: Weights, sigmoid_by_default: bool) -> None:
-        self.experts = experts = Experts(weights, GroupedRouter(weights, sigmoid_by_default))
-        self.router = Linear(weights, "ffn_gate_inp", experts.count)
-        self.shared = FeedForward(weights, weights.file.integer("expert_shared_count") * experts.width, suffix="_shexp")
-
-    def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
-        return self.experts(tape, x, self.router(tape, x), add_to=self.shared(tape, x, add_to))
-
-
 def read_ffn(weights: Weights, index: int, sigmoid_by_default: bool) -> Layer:
     if index < weights.file.integer("leading_dense_block_count", 0, minimum=0):
         return FeedForward(weights, layer_value(weights, "feed_forward_length", index))
-    return GroupedExperts(weights, sigmoid_by_default)
+    experts = Experts(weights, GroupedRouter(weights, sigmoid=sigmoid_by_default))
+    shared = FeedForward(weights, weights.file.integer("expert_shared_count") * experts.width, suffix="_shexp")
+    return RoutedExperts(weights, experts, shared)
 
 
 class DeepSeek2(Model):

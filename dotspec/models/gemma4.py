@@ -18,11 +18,12 @@ from dotspec.kernels.attention import Slot
 from dotspec.kernels.elementwise import Op, combine, copy
 from dotspec.kernels.tape import Backend, Recorded, Tape
 from dotspec.kv_cache import Layout, State
-from dotspec.models.base import Model
+from dotspec.models.gemma import Gemma, GemmaBlock
 from dotspec.mtp_head import Head, MtpState
 from dotspec.nn.experts import Experts, top_softmax
-from dotspec.nn.layers import Attention, FeedForward, Linear, Norm, Rope, head_width, layer_value, split_heads
+from dotspec.nn.layers import Attention, Linear, Norm, head_width, layer_value, split_heads
 from dotspec.nn.output import Output, Scores, Subset
+from dotspec.nn.rope import Rope
 from dotspec.nn.weights import Weights
 
 
@@ -31,10 +32,8 @@ class GemmaAttention(Attention):
         file = weights.file
         sliding = file.per_layer("attention.sliding_window_pattern", index + 1)[index]
         suffix, window = ("_swa", file.integer("attention.sliding_window")) if sliding else ("", 0)
-        heads, width = (
-            layer_value(weights, "attention.head_count", index),
-            head_width(weights, f"attention.key_length{suffix}"),
-        )
+        heads = layer_value(weights, "attention.head_count", index)
+        width = head_width(weights, f"attention.key_length{suffix}")
         shape = layer_value(weights, "attention.head_count_kv", index), width, width, window
         rope = Rope(weights, width, file.number(f"rope.freq_base{suffix}", 1e4 if sliding else 1e6))
         if not sliding:
@@ -83,23 +82,21 @@ class GemmaExperts:
         self.experts = Experts(weights, functools.partial(_route, scales), Op.GELU)
         self.router_norm = Norm(weights.floats("ffn_gate_inp.scale", weights.dim) * weights.dim**-0.5, weights.eps)
         self.router = Linear(weights, "ffn_gate_inp", self.experts.count)
-        self.pre_norm, self.post_norm = Norm.read(weights, "pre_ffw_norm_2"), Norm.read(weights, "post_ffw_norm_2")
+        self.pre_norm = Norm.read(weights, "pre_ffw_norm_2")
+        self.post_norm = Norm.read(weights, "post_ffw_norm_2")
         self.dense_norm = Norm.read(weights, "post_ffw_norm_1")
         self.zeros = np.zeros(weights.dim, np.float32)
 
     def __call__(self, tape: Tape, x: np.ndarray, dense: np.ndarray) -> np.ndarray:
-        logits, total = self.router(tape, self.router_norm(tape, x)), copy(tape, self.zeros, tape.empty(*x.shape))
+        logits = self.router(tape, self.router_norm(tape, x))
+        total = copy(tape, self.zeros, tape.empty(*x.shape))
         self.experts(tape, self.pre_norm(tape, x), logits, add_to=total)
         return combine(tape, Op.ADD, self.dense_norm(tape, dense), self.post_norm(tape, total))
 
 
-class GemmaBlock:
+class Gemma4Block(GemmaBlock):
     def __init__(self, weights: Weights, index: int, layout: Layout, shared: bool, extra_width: int = 0) -> None:
-        self.attn_norm, self.post_attention_norm, self.ffn_norm, self.post_ffw_norm = (
-            Norm.read(weights, name) for name in ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
-        )
-        self.attention = GemmaAttention(weights, index, layout, shared)
-        self.ffn = FeedForward(weights, layer_value(weights, "feed_forward_length", index), Op.GELU)
+        super().__init__(weights, index, GemmaAttention(weights, index, layout, shared))
         self.experts = GemmaExperts(weights) if weights.has("ffn_gate_inp") else None
         if extra_width:
             self.inp_gate = Linear(weights, "inp_gate", extra_width)
@@ -109,21 +106,22 @@ class GemmaBlock:
 
     def __call__(self, tape: Tape, x: np.ndarray, extra: np.ndarray | None = None) -> None:
         """`extra` is this layer's own embedding of each token."""
-        combine(tape, Op.ADD, x, self.post_attention_norm(tape, self.attention(tape, self.attn_norm(tape, x))))
-        dense = self.ffn(tape, self.ffn_norm(tape, x))
-        combine(tape, Op.ADD, x, self.post_ffw_norm(tape, self.experts(tape, x, dense) if self.experts else dense))
+        super().__call__(tape, x)
         if extra is not None:
             gated = combine(tape, Op.GELU, self.inp_gate(tape, x), extra)
             combine(tape, Op.ADD, x, self.post_norm(tape, self.proj(tape, gated)))
         if self.scale is not None:
             combine(tape, Op.MULTIPLY, x, float(self.scale[0]))
 
+    def feed_forward(self, tape: Tape, x: np.ndarray) -> np.ndarray:
+        dense = super().feed_forward(tape, x)
+        return self.experts(tape, x, dense) if self.experts else dense
 
-class Gemma4(Model):
+
+class Gemma4(Gemma):
     def __init__(self, weights: Weights, backend: Backend) -> None:
         file = weights.file
         self.extra_width = width = file.integer("embedding_length_per_layer_input", 0, minimum=0)
-        self.softcap = file.number("final_logit_softcapping", 0)
         if width:
             self.extra_proj = Linear(weights, "per_layer_model_proj", file.trunk_blocks * width)
             # The norm stands for norm(x / sqrt(dim)) / sqrt(2).
@@ -133,12 +131,12 @@ class Gemma4(Model):
         if width:  # billions of values, so it stays in the file
             self.extra_table = weights.tensor("per_layer_token_embd", self.vocab_size, len(self.blocks) * width)
 
-    def read_block(self, weights: Weights, index: int, layout: Layout) -> GemmaBlock:
+    def read_block(self, weights: Weights, index: int, layout: Layout) -> Gemma4Block:
         writers = weights.file.trunk_blocks - weights.file.integer("attention.shared_kv_layers", 0, minimum=0)
-        return GemmaBlock(weights, index, layout, index >= writers, self.extra_width)
+        return Gemma4Block(weights, index, layout, index >= writers, self.extra_width)
 
     def embed(self, tokens: list[int]) -> list[np.ndarray]:
-        x = self.embedding.rows(tokens) * math.sqrt(self.dim)
+        (x,) = super().embed(tokens)
         return [x, self.extra_table.rows(tokens) * math.sqrt(self.extra_width / 2)] if self.extra_width else [x]
 
     def trunk(self, tape: Tape, x: np.ndarray, *more: np.ndarray) -> np.ndarray:
@@ -150,14 +148,6 @@ class Gemma4(Model):
             block(tape, x, extra)
         return self.output_norm(tape, x)
 
-    def logits(self, hidden: np.ndarray) -> np.ndarray:
-        logits = self.output(hidden)
-        if self.softcap:
-            logits /= self.softcap
-            np.tanh(logits, out=logits)
-            logits *= self.softcap
-        return logits
-
     def read_head(self, weights: Weights) -> Head:
         if weights.file.architecture not in ASSISTANTS:
             raise ModelError(f"{weights.file.path} holds no Gemma 4 assistant, the only kind of head that gemma4 has.")
@@ -168,14 +158,16 @@ class Assistant:
     """Every draft is a query at the same position, just past the target's cache."""
 
     def __init__(self, weights: Weights, target: Gemma4) -> None:
-        file, self.embedding, self.dim = weights.file, target.embedding, target.dim
+        file = weights.file
+        self.embedding = target.embedding
+        self.dim = target.dim
         width = file.integer("n_embd_backbone" if file.has_key("n_embd_backbone") else "embedding_length_out")
         weights.require(width == target.dim, f"it drafts for a hidden width of {width}, and the model has {target.dim}")
         prefix = "mtp" if weights.has("mtp.pre_projection") else "nextn"
         self.pre = Linear(weights, f"{prefix}.pre_projection", weights.dim, 2 * width)
         self.post = Linear(weights, f"{prefix}.post_projection", width)
         blocks = range(file.integer("block_count", maximum=4096))
-        self.blocks = [GemmaBlock(weights.block(i), i, target.layout, shared=True) for i in blocks]
+        self.blocks = [Gemma4Block(weights.block(i), i, target.layout, shared=True) for i in blocks]
         self.norm = Norm.read(weights, "output_norm")
         self._output = Output(target.backend, weights.matrix("token_embd", target.vocab_size, weights.dim))
         for centroids, ordering in (
@@ -222,7 +214,8 @@ class CentroidOutput(Output):
     def __init__(self, weights: Weights, whole: Output, centroids: str, ordering: str) -> None:
         super().__init__(whole.backend, whole.matrix)
         self.centroids = Output(whole.backend, weights.matrix(centroids, None, weights.dim))
-        count, order = self.centroids.matrix.rows, weights.floats(ordering, whole.matrix.rows)
+        count = self.centroids.matrix.rows
+        order = weights.floats(ordering, whole.matrix.rows)
         is_sound = len(order) % count == 0 and np.array_equal(np.sort(order), np.arange(len(order)))
         weights.require(is_sound, f"{ordering} does not sort the vocabulary into {count} equal clusters")
         self.clusters = order.astype(np.int64).reshape(count, -1)

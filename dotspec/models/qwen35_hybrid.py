@@ -17,6 +17,7 @@ from dotspec.nn.layers import (
     Layer,
     Linear,
     Norm,
+    key_width,
     layer_value,
     project,
     read_attention,
@@ -24,6 +25,7 @@ from dotspec.nn.layers import (
     split_heads,
 )
 from dotspec.nn.recurrent import Convolution, Recurrence
+from dotspec.nn.rope import read_rope
 from dotspec.nn.weights import Weights
 
 
@@ -33,9 +35,8 @@ class DeltaNet:
     def __init__(self, weights: Weights, layout: Layout) -> None:
         self.recurrence = recurrence = Recurrence(weights, layout, corrects=True, grouped=self.grouped)
         width = recurrence.key_width
-        weights.require(
-            recurrence.inner == recurrence.heads * width, f"ssm.inner_size should be {recurrence.heads * width}"
-        )
+        inner = recurrence.heads * width
+        weights.require(recurrence.inner == inner, f"ssm.inner_size should be {inner}")
         reordered = weights.file.flag("ssm.v_head_reordered", True) or recurrence.heads == recurrence.key_heads
         weights.require(reordered, "ssm.v_head_reordered is false, and that order of value heads is not supported")
         self.projections = self.read_projections(weights)
@@ -44,7 +45,7 @@ class DeltaNet:
         self.q_norm = Norm.scaling(1 / width, width, 1e-6 / width)
         self.k_norm = Norm.scaling(width**-0.5, width, 1e-6 / width)
         self.norm = Norm.read(weights, "ssm_norm", width)
-        self.output = Linear(weights, "ssm_out", weights.dim, recurrence.inner)
+        self.output = Linear(weights, "ssm_out", weights.dim, inner)
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
         key_heads = self.recurrence.key_heads
@@ -97,7 +98,8 @@ class Qwen35(Model):
         if self.is_recurrent(weights, index):
             mixer = self.delta_net(weights, layout)
         else:
-            mixer = read_attention(weights, index, layout, normed=True, gated=True)
+            rope = read_rope(weights, key_width(weights, index))
+            mixer = read_attention(weights, index, layout, rope, normed=True, gated=True)
         ffn = self.read_ffn(weights, index)
         return Block(Norm.read(weights, "attn_norm"), mixer, Norm.read(weights, "post_attention_norm"), ffn)
 

@@ -7,7 +7,6 @@ that array instead: the residual stream.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,10 +14,11 @@ from typing import Protocol
 import numpy as np
 
 from dotspec.kernels.attention import WIDEST_HEAD, Slot, attend, remember
-from dotspec.kernels.elementwise import Op, combine, rms_norm, rotate
+from dotspec.kernels.elementwise import Op, combine, rms_norm
 from dotspec.kernels.matmul import matmul
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
+from dotspec.nn.rope import Positions
 from dotspec.nn.weights import Weights
 
 
@@ -32,7 +32,8 @@ def split_heads(x: np.ndarray, heads: int) -> np.ndarray:
 
 class Norm:
     def __init__(self, weight: np.ndarray, eps: float) -> None:
-        self.weight, self.eps = weight, eps
+        self.weight = weight
+        self.eps = eps
 
     @classmethod
     def read(cls, weights: Weights, name: str, width: int | None = None) -> Norm:
@@ -80,68 +81,37 @@ def project(tape: Tape, x: np.ndarray, *linears: Linear) -> list[np.ndarray]:
     return parts
 
 
-class Rope:
-    """Rotary positions on the first `width` values of a head: pairs (i, i + width / 2), or adjacent ones."""
-
-    def __init__(self, weights: Weights, width: int, base: float, adjacent: bool = False) -> None:
-        weights.require(width % 2 == 0 and base > 1, f"rope has {width} dimensions and base {base}")
-        self.width, self.base, self.adjacent = width, base, adjacent
-        self.frequencies = (base ** -(np.arange(0, width, 2) / width)).astype(np.float32)
-
-    def divide_by_file(self, weights: Weights) -> Rope:
-        """Apply `rope_freqs`, the divisors that carry Llama 3's scaling and Gemma 4's still dimensions."""
-        divisors = weights.block(None).optional("rope_freqs", self.width // 2)
-        if divisors is not None:
-            weights.require(bool((divisors > 0).all()), "rope_freqs holds a divisor that is not positive")
-            self.frequencies /= divisors
-        return self
-
-    def stretch(self, weights: Weights, *, linear: bool = True, yarn: bool = False) -> float:
-        """Apply the file's scaling to a longer context, and return YaRN's factor."""
-        file = weights.file
-        weights.require(file.number("rope.scaling.attn_factor", 1) == 1, "rope.scaling.attn_factor is not supported")
-        kind = file.text("rope.scaling.type", "linear")
-        factor = file.number("rope.scaling.factor", file.number("rope.scale_linear", 1)) or 1
-        if kind == "none" or factor == 1:
-            return 1
-        weights.require({"linear": linear, "yarn": yarn}.get(kind, False), f"{kind} rope scaling is not supported here")
-        if kind == "linear":
-            self.frequencies /= factor
-            return 1
-        trained = file.integer("rope.scaling.original_context_length")
-
-        def pair_that_turns(key: str, default: int) -> float:
-            turns = file.number(f"rope.scaling.{key}", default) or default
-            return self.width * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(self.base))
-
-        low = max(math.floor(pair_that_turns("yarn_beta_fast", 32)), 0)
-        high = min(math.ceil(pair_that_turns("yarn_beta_slow", 1)), self.width - 1)
-        ramp = np.clip((np.arange(self.width // 2) - low) / max(high - low, 0.001), 0, 1)
-        self.frequencies *= 1 - ramp + ramp / factor
-        return factor
-
-    def __call__(self, tape: Tape, x: np.ndarray) -> np.ndarray:
-        return rotate(tape, x, self.frequencies, self.adjacent) if self.width else x
-
-
 def head_width(weights: Weights, key: str, default: int | None = None) -> int:
     width = weights.file.integer(key) if default is None else weights.file.integer(key, default)
     weights.require(0 < width <= WIDEST_HEAD, f"{key} is {width}, and must be from 1 to {WIDEST_HEAD}")
     return width
 
 
+def key_width(weights: Weights, index: int) -> int:
+    return head_width(
+        weights, "attention.key_length", weights.dim // layer_value(weights, "attention.head_count", index)
+    )
+
+
 class Attention:
-    """Grouped-query attention. If `gated`, each query head is followed by a gate for its output."""
+    """Grouped-query attention. If `gated`, each query head is followed by a gate for its output.
+
+    A family may change `scale`, `softcap`, `sinks` and `q_rope`; kernels/attention.py says what the first three do.
+    """
 
     def __init__(
-        self, weights: Weights, slot: Slot, heads: int, rope: Rope, *, normed: bool, gated: bool = False
+        self, weights: Weights, slot: Slot, heads: int, rope: Positions, *, normed: bool, gated: bool = False
     ) -> None:
-        width, kv_heads = slot.key_width, slot.heads
-        weights.require(0 < kv_heads <= heads and heads % kv_heads == 0, f"head_count_kv does not divide {heads} heads")
-        weights.require(rope.width <= width, f"rope.dimension_count is {rope.width}, and a head only {width} wide")
-        self.slot, self.heads, self.rope, self.gated = slot, heads, rope, gated
+        width = slot.key_width
+        weights.require(heads % slot.heads == 0, f"head_count_kv does not divide {heads} heads")
+        self.slot = slot
+        self.heads = heads
+        self.gated = gated
+        self.q_rope = self.k_rope = rope
         self.scale = width**-0.5
-        sizes = self.projections(weights, heads * width * (1 + gated), kv_heads * width)
+        self.softcap = 0.0
+        self.sinks: np.ndarray | None = None
+        sizes = self.projections(weights, heads * width * (1 + gated), slot.heads * width)
         self.qkv = read_linears(weights, "attn_qkv", sizes)
         self.q_norm = Norm.read(weights, "attn_q_norm", width) if normed else None
         self.k_norm = Norm.read(weights, "attn_k_norm", width) if normed and "attn_k" in sizes else None
@@ -154,8 +124,8 @@ class Attention:
         q, *kv = project(tape, x, *self.qkv)
         self.write(tape, *(split_heads(part, self.slot.heads) for part in kv))
         q, gate = np.split(split_heads(q, self.heads), [self.slot.key_width], axis=-1)
-        q = self.rope(tape, self.q_norm(tape, q) if self.q_norm else q)
-        mixed = attend(tape, q, self.slot, self.scale)
+        q = self.q_rope(tape, self.q_norm(tape, q) if self.q_norm else q)
+        mixed = attend(tape, q, self.slot, self.scale, softcap=self.softcap, sinks=self.sinks)
         if self.gated:
             combine(tape, Op.SIGMOID, gate, mixed, out=mixed)
         return self.output(tape, mixed.reshape(len(x), -1), add_to)
@@ -167,25 +137,49 @@ class Attention:
 
     def write(self, tape: Tape, *kv: np.ndarray) -> None:
         k, v = kv
-        remember(tape, self.rope(tape, self.k_norm(tape, k) if self.k_norm else k), v, self.slot)
+        remember(tape, self.k_rope(tape, self.k_norm(tape, k) if self.k_norm else k), v, self.slot)
 
 
 def read_attention(
-    weights: Weights, index: int, layout: Layout, *, normed: bool, gated: bool = False, adjacent: bool = False
+    weights: Weights,
+    index: int,
+    layout: Layout,
+    rope: Positions,
+    *,
+    normed: bool = False,
+    gated: bool = False,
+    window: int = 0,
 ) -> Attention:
     """Attention as the usual keys describe it."""
-    file = weights.file
     heads = layer_value(weights, "attention.head_count", index)
     kv_heads = layer_value(weights, "attention.head_count_kv", index, heads)
-    width = head_width(weights, "attention.key_length", weights.dim // heads)
-    weights.require(file.integer("attention.value_length", width) == width, "key_length and value_length differ")
-    turned = head_width(weights, "rope.dimension_count", width)
-    rope = Rope(weights, turned, file.number("rope.freq_base", 10000), adjacent).divide_by_file(weights)
-    factor = rope.stretch(weights, yarn=turned == width)
-    slot = layout.claim_attention(kv_heads, width, width)
-    attention = Attention(weights, slot, heads, rope, normed=normed, gated=gated)
-    attention.scale *= (1 + 0.1 * math.log(factor)) ** 2
-    return attention
+    width = key_width(weights, index)
+    weights.require(
+        weights.file.integer("attention.value_length", width) == width, "key_length and value_length differ"
+    )
+    slot = layout.claim_attention(kv_heads, width, width, window)
+    return Attention(weights, slot, heads, rope, normed=normed, gated=gated)
+
+
+def has_attention(weights: Weights, index: int) -> bool:
+    """Hybrids give their other layers no KV heads."""
+    return weights.file.per_layer("attention.head_count_kv", index + 1)[index] > 0
+
+
+def sliding_window(weights: Weights, index: int, period: int, default: int = 0) -> int:
+    """How many positions a layer sees, or 0 for all. The last of each `period` layers sees all; with 0, none does.
+
+    The file may give another period, or a flag for each layer.
+    """
+    file = weights.file
+    key = "attention.sliding_window_pattern"
+    if file.is_array(key):
+        slides = bool(file.per_layer(key, index + 1)[index])
+    else:
+        period = file.integer(key, period, minimum=0)
+        slides = period == 0 or (index + 1) % period != 0
+    window = file.integer("attention.sliding_window", default, minimum=0)
+    return window if slides else 0
 
 
 def layer_value(weights: Weights, key: str, index: int, default: int | None = None) -> int:
@@ -201,16 +195,19 @@ def layer_value(weights: Weights, key: str, index: int, default: int | None = No
 
 
 class FeedForward:
-    """down(activation(gate x) * up x)."""
+    """down(activation(gate x) * up x). A squared ReLU has no gate. If `fused`, ffn_up starts with the gate's rows."""
 
-    def __init__(self, weights: Weights, width: int, activation: Op = Op.SILU, suffix: str = "") -> None:
-        self.gate, self.up = Linear(weights, f"ffn_gate{suffix}", width), Linear(weights, f"ffn_up{suffix}", width)
+    def __init__(
+        self, weights: Weights, width: int, activation: Op = Op.SILU, suffix: str = "", *, fused: bool = False
+    ) -> None:
+        parts = ["up"] if fused or activation == Op.SQUARED_RELU else ["gate", "up"]
+        self.gate_up = [Linear(weights, f"ffn_{part}{suffix}", [width, width] if fused else width) for part in parts]
         self.down = Linear(weights, f"ffn_down{suffix}", weights.dim, width)
         self.activation = activation
 
     def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
-        gate, up = project(tape, x, self.gate, self.up)
-        return self.down(tape, combine(tape, self.activation, gate, up), add_to)
+        gate_up = project(tape, x, *self.gate_up)
+        return self.down(tape, combine(tape, self.activation, gate_up[0], gate_up[-1]), add_to)
 
 
 @dataclass

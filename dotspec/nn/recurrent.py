@@ -3,9 +3,11 @@
 import numpy as np
 
 from dotspec.kernels.convolution import MOST_TAPS, convolve
+from dotspec.kernels.elementwise import Op, combine
 from dotspec.kernels.recurrence import WIDEST_KEY, Rule, gates, recur, state_sizes
 from dotspec.kernels.tape import Tape
 from dotspec.kv_cache import Layout
+from dotspec.nn.layers import Linear, Norm, project, split_heads
 from dotspec.nn.weights import Weights
 
 
@@ -48,3 +50,29 @@ class Recurrence:
     ) -> np.ndarray:
         gates(tape, decay, beta, self.rate, self.bias, self.rule)
         return recur(tape, q, k, v, decay, beta, self.claim, self.rule)
+
+
+class Mamba2:
+    """In its papers' letters, v is x, k is B, q is C, and `skip` is D."""
+
+    def __init__(self, weights: Weights, layout: Layout) -> None:
+        self.recurrence = recurrence = Recurrence(weights, layout, corrects=False, grouped=True)
+        inner = recurrence.inner
+        groups = recurrence.key_heads
+        self.input = Linear(weights, "ssm_in", [inner, recurrence.channels, recurrence.heads])
+        self.convolution = Convolution(weights, layout, "ssm_conv1d", "ssm.conv_kernel", recurrence.channels, silu=True)
+        self.skip = weights.per_head("ssm_d", recurrence.heads).repeat(inner // recurrence.heads)
+        self.group_norm = Norm.scaling(1, inner // groups, weights.file.number("ssm.norm_epsilon", 0) or weights.eps)
+        self.norm_weight = weights.floats("ssm_norm", groups, inner // groups)
+        self.output = Linear(weights, "ssm_out", weights.dim, inner)
+
+    def __call__(self, tape: Tape, x: np.ndarray, add_to: np.ndarray | None = None) -> np.ndarray:
+        recurrence = self.recurrence
+        groups = recurrence.key_heads
+        gate, vkq, step = project(tape, x, self.input)
+        v, kq = np.split(self.convolution(tape, vkq), [recurrence.inner], axis=1)
+        k, q = np.split(split_heads(kq, 2 * groups), 2, axis=1)
+        y = recurrence(tape, q, k, split_heads(v, recurrence.heads), step, tape.empty(*step.shape)).reshape(v.shape)
+        combine(tape, Op.ADD, y, combine(tape, Op.MULTIPLY, v, self.skip))
+        y = self.group_norm(tape, split_heads(combine(tape, Op.SILU, gate, y), groups))
+        return self.output(tape, combine(tape, Op.MULTIPLY, y, self.norm_weight).reshape(v.shape), add_to)

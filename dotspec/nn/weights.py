@@ -49,14 +49,23 @@ class MissingTensor(ModelError):
 
 
 class Weights:
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, context: int | None = None) -> None:
+        """`context` replaces the length that the model was trained for."""
+        self._context = context
         self.file = file
         self.prefix = ""
         self.matrices: dict[str, Matrix] = {}
         for key in file.metadata:
             self.require(not key.startswith(_ROTATED_WEIGHTS), f"dotspec does not undo the rotation in {key}")
         self.dim = file.integer("embedding_length")
-        self.eps = file.number("attention.layer_norm_rms_epsilon")
+        eps_key = "attention.layer_norm_rms_epsilon"
+        if not file.has_key(eps_key) and file.has_key("attention.layer_norm_epsilon"):  # Nemotron-H's name for it
+            eps_key = "attention.layer_norm_epsilon"
+        self.eps = file.number(eps_key)
+
+    @property
+    def context(self) -> int:
+        return self._context or self.file.integer("context_length")
 
     def block(self, index: int | None) -> Weights:
         """The same weights with names relative to one block, or with None to the whole file."""
@@ -113,11 +122,15 @@ class Weights:
     def refuse_unread_keys(self) -> None:
         """The same for keys. Most are only descriptions, so just those that are known to change the math count."""
         file = self.file
-        for key, value in file.metadata.items():
-            neutral = _NEUTRAL_VALUES.get(key.removeprefix(f"{file.architecture}."))
-            if neutral is not None and key not in file.used_keys and key.startswith(f"{file.architecture}."):
-                is_neutral = all(item in neutral for item in np.ravel(value).tolist())
-                self.require(is_neutral, f"dotspec does not apply the key {key} in {file.architecture}")
+        has_experts = any("_exps." in name for name in file.used)
+        for name, neutral in _NEUTRAL_VALUES.items():
+            key = f"{file.architecture}.{name}"
+            if key not in file.metadata or key in file.used_keys or (name.startswith("expert_") and not has_experts):
+                continue
+            if name == "attention.sliding_window" and file.integer(name, minimum=0) >= self.context:
+                continue
+            is_neutral = all(value in neutral for value in np.ravel(file.metadata[key]).tolist())
+            self.require(is_neutral, f"dotspec does not apply the key {key}")
 
     def _full_name(self, name: str) -> str:
         """Names leave out ".weight"; the few tensors with another suffix, or none, are given whole."""

@@ -55,6 +55,7 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
     assert vocabulary.scores is not None
     scores = vocabulary.scores.tolist()
     unreachable = set(vocabulary.of_type(CONTROL, UNUSED))
+    unbreakable = {vocabulary.tokens[token].replace(" ", SPACE): token for token in vocabulary.unbreakable}
     ranked = sorted(
         (-scores[token], -cut, text[:cut], text[cut:])
         for text, token in ids.items()
@@ -62,7 +63,8 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
         for cut in range(1, len(text))
         if text[:cut] in ids and text[cut:] in ids
     )
-    bpe = _bpe(ids, [(left, right) for _, _, left, right in ranked], byte_fallback=True)
+    bpe = _bpe(ids | unbreakable, [(left, right) for _, _, left, right in ranked], byte_fallback=True)
+    bpe.add_tokens(list(unbreakable))
     return lambda text: _ids(bpe, text.replace(" ", SPACE))
 
 

@@ -79,6 +79,7 @@ def _cased_words(but: str = "", ending: str = "") -> str:
 
 
 _TEKKEN = _cased_words() + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_GPT4O = _cased_words(ending=f"(?i:{_CONTRACTIONS})?") + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 _KIMI_WORDS = _cased_words(r"&&[^\p{Han}]", f"(?i:{_CONTRACTIONS})?")
 _KIMI = r"[\p{Han}]+|" + _KIMI_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _LLAMA3 = Family(splits=_words(r"\p{L}", r"\p{N}{1,3}"))
@@ -88,7 +89,7 @@ _BY_NAMES = {
     ("qwen35",): Family(splits=_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
     ("qwen2", "deepseek-r1-qwen"): replace(_QWEN2, nfc=True),
     ("megrez", "stablelm2"): _QWEN2,
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): replace(_LLAMA3, whole_words=True, add_bos=True),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): replace(_LLAMA3, whole_words=True, add_bos=True),
     ("smaug-bpe",): replace(_LLAMA3, whole_words=True),  # llama.cpp's name for Llama 3's without a BOS, as in SmolLM3
     ("dbrx",): _LLAMA3,
     ("glm4", "chatglm-bpe"): replace(_LLAMA3, whole_words=True, end_texts=("<|user|>", "<|observation|>")),
@@ -99,12 +100,13 @@ _BY_NAMES = {
     ("deepseek-v3",): Family(splits=_DEEPSEEK, add_bos=True),
     ("joyai-llm", "hunyuan-dense"): Family(splits=_DEEPSEEK),
     ("deepseek-llm",): Family(splits=_DEEPSEEK_LLM),
-    ("tekken",): Family(splits=(_TEKKEN,), whole_words=True, add_bos=True),
+    ("tekken", "pixtral"): Family(splits=(_TEKKEN,), whole_words=True, add_bos=True),
+    ("gpt-4o",): Family(splits=(_GPT4O,), whole_words=True),
     ("kimi-k2",): Family(splits=(_KIMI,), whole_words=True, end_texts=("[EOS]", "[EOT]")),
     ("minicpm5",): Family(splits=(r"\p{N}{1,3}", *_words(r"\p{L}", r"\p{N}+")), whole_words=True),
 }
 BYTE_LEVEL = {name: family for names, family in _BY_NAMES.items() for name in names}
-SENTENCEPIECE = Family("sentencepiece", add_bos=True)
+SENTENCEPIECE = Family("sentencepiece", add_bos=True, markers=("<start_of_turn>",))
 GEMMA4 = Family(
     "gemma4",
     end_texts=("<eos>", "<turn|>", "<|tool_response>"),

@@ -7,6 +7,7 @@ Decoding joins the tokens' bytes. The encoder is the costly part, and is built w
 import operator
 import re
 import secrets
+import string
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, cached_property
 from itertools import groupby
@@ -158,7 +159,11 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise RequestError(f"The text is not valid Unicode: {text[error.start]!r} is a lone surrogate.") from None
         tokens: list[int] = []
-        for i, part in enumerate(specials.split(text)):  # ordinary text at even places, special tokens at odd ones
+        parts = specials.split(text)  # ordinary text at even places, special tokens at odd ones
+        for i in range(1, len(parts), 2) if self._vocabulary.strips_after_markers else ():
+            if parts[i] not in ("<s>", "<unk>", "<|endoftext|>"):
+                parts[i + 1] = parts[i + 1].lstrip(string.whitespace)
+        for i, part in enumerate(parts):
             if i % 2:
                 tokens.append(self.specials[part])
             elif part:

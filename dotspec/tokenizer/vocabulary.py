@@ -27,6 +27,11 @@ SPACE = "▁"  # how SentencePiece and Gemma write a space
 # Byte-level BPE spells each byte as one printable character: itself if it is one, else the next from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _MOVED = {0x100 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+# Gemma 2 and 3 list runs of whitespace and tags of HTML as user-defined. They match whole, but are ordinary text.
+_UNBREAKABLE = re.compile(
+    rf"[\s{SPACE}]+|</?(table|caption|t[rhd]|thead|tbody|tfoot|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code|html|body"
+    r"|img|span|bbox|ul|li|div|iframe|footer)>"
+)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -55,6 +60,12 @@ class Vocabulary:
         wanted = {*special_texts, *CONTROL_END_TEXTS}
         named = {text: token for token, text in enumerate(self.tokens) if text in wanted}
         self._correct_types([token for text, token in named.items() if text in special_texts])
+
+        user_defined = self.of_type(USER_DEFINED) if family is SENTENCEPIECE and "<start_of_turn>" in named else []
+        self.unbreakable = [token for token in user_defined if _UNBREAKABLE.fullmatch(self.tokens[token])]
+        self.types[self.unbreakable] = NORMAL
+        # Phi-3's tokenizer drops the whitespace after a marker, and its template has a newline there.
+        self.strips_after_markers = family is SENTENCEPIECE and metadata.get("general.architecture") == "phi3"
 
         wants_bos = family is GEMMA4 or self._flag("add_bos_token", family.add_bos)  # early Gemma 4 files say false
         bos = self._token("bos_token_id", needed=wants_bos and "<bos>" not in named)

@@ -18,6 +18,7 @@ MODELS = {
     "llama": {"family": "llama", "layers": 2},
     "qwen2": {"family": "qwen2", "layers": 2},
     "qwen3": {"family": "qwen3", "layers": 2, "head_width": 24},
+    "mamba": {"family": "nemotron_h_moe", "layers": 3, "latent_width": 32},
 }
 WITH_HEADS = [name for name, knobs in MODELS.items() if knobs["family"] not in ("llama", "qwen2", "qwen3")]
 

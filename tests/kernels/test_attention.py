@@ -6,7 +6,8 @@ from dotspec.kv_cache import Layout, State, advance_all
 from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, normal, run
 
 LENGTH = 200
-# Query heads, KV heads, key width, value width, window. Without values, all but 8 of a key's channels serve.
+# Query heads, KV heads, key width, value width, window, and perhaps a soft cap and whether there are sinks.
+# Without values, all but 8 of a key's channels serve.
 SHAPES = [
     (1, 1, 1, 1, 0),
     (6, 2, 33, 17, 0),
@@ -16,11 +17,14 @@ SHAPES = [
     (4, 2, 32, 32, 1),
     (3, 3, 8, 8, 64),
     (4, 2, 24, 40, 70),
+    (6, 2, 32, 32, 0, 3.0),
+    (6, 2, 16, 16, 70, 0, True),
 ]
 
 
 class Layer:
-    def __init__(self, heads, kv_heads, key_width, value_width, window):
+    def __init__(self, heads, kv_heads, key_width, value_width, window, softcap=0, sinks=False):
+        self.softcap, self.sinks = softcap, 3 * normal(heads) if sinks else None
         self.layout = Layout()
         self.layout.claim_attention(1, 5, 5, window)  # so that the slot does not start its page
         self.slot = self.layout.claim_attention(kv_heads, key_width, value_width, window)
@@ -30,7 +34,7 @@ class Layer:
 
     def record(self, tape, q, k, v):
         remember(tape, k, v, self.slot)
-        return attend(tape, q, self.slot, 0.4, self.latent)
+        return attend(tape, q, self.slot, 0.4, self.latent, self.softcap, self.sinks)
 
     def feed(self, backend, states, parts, drafts=None):
         spans = advance_all(states, [part.stop - part.start for part in parts], drafts or [0] * len(parts))
@@ -45,9 +49,12 @@ class Layer:
         v = k[..., : self.latent] if self.latent else v
         age = np.subtract.outer(np.arange(LENGTH), np.arange(LENGTH))
         seen = (age >= 0) & (age < (self.slot.window or LENGTH))
-        scores = np.where(seen, 0.4 * np.einsum("ihc,jhc->hij", q, k), -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        return np.einsum("hij,jhc->ihc", weights / weights.sum(-1, keepdims=True), v)
+        scores = 0.4 * np.einsum("ihc,jhc->hij", q, k)
+        scores = np.where(seen, self.softcap * np.tanh(scores / self.softcap) if self.softcap else scores, -np.inf)
+        top = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - top)
+        sinks = 0 if self.sinks is None else np.exp(self.sinks[:, None, None] - top)
+        return np.einsum("hij,jhc->ihc", weights / (weights.sum(-1, keepdims=True) + sinks), v)
 
 
 @pytest.mark.parametrize("sharpness", [1, 30])

@@ -11,6 +11,8 @@ from tests.fixtures.synthetic_gguf import Blocks, build_model
 from tests.fixtures.synthetic_tokenizer import TOKENS
 
 PROMPT = list(b"Once upon a time")
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+UNNAMED = {"tokenizer.ggml.pre": "default"}
 HEAD_PARTS = {
     "eh_proj": "fc",
     "enorm": "pre_fc_norm_embedding",
@@ -106,3 +108,49 @@ def test_llama3_without_a_name_for_its_tokenizer(tmp_path, pre):
     with dotspec.load(file.write(tmp_path / "b"), backend="numpy") as engine:
         assert engine.tokenizer.encode("Hello") == [TOKENS.index("Hello")]  # a whole word, which no merge reaches
         assert len(TOKENS) - 1 in engine.tokenizer.end_tokens
+
+
+def _rename(entries, old, new):
+    for name in [name for name in entries if old in name]:
+        entries[name.replace(old, new)] = entries.pop(name)
+
+
+# For each family: knobs, then the parts of names that Ollama spells differently, then the keys that it sets or lacks.
+DIALECTS = {
+    "gemma3": (
+        {"context_length": 131072},
+        {"freq_base_swa": "local.freq_base", "rope.freq_base": "rope.global.freq_base"},
+        dict.fromkeys(f"gemma3.{key}" for key in ("rope.scaling.type", "rope.scaling.factor", RMS_EPSILON))
+        | {"tokenizer.ggml.tokens": [*TOKENS, "<image_soft_token>"]},
+    ),
+    "gpt-oss": (
+        {},
+        {"gpt-oss.": "gptoss.", "attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"},
+        {"general.architecture": "gptoss", "gptoss.rope.scaling.type": None, "gptoss.expert_feed_forward_length": None}
+        | UNNAMED,
+    ),
+    "lfm2": ({}, {"token_embd_norm": "output_norm"}, {"lfm2.feed_forward_length": 144} | UNNAMED),
+    "mistral3": (
+        {},
+        {"yarn_log_multiplier": "mscale_all_dim", "attention.temperature_scale": "rope.scaling_beta"},
+        UNNAMED,
+    ),
+    "qwen2vl": ({}, {"qwen2vl.": "qwen25vl."}, {"general.architecture": "qwen25vl"}),
+    "nemotron_h_moe": (
+        {"latent_width": 32},
+        {"latent_down": "latent_in", "latent_up": "latent_out"},
+        {"nemotron_h_moe.moe_latent_size": None},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", DIALECTS)
+def test_other_names_for_the_same_model(tmp_path, family):
+    knobs, spellings, keys = DIALECTS[family]
+    file = build_model(family, **knobs)
+    expected = outputs(file, tmp_path / "a")
+    for old, new in spellings.items():
+        _rename(file.metadata, old, new)
+        _rename(file.tensors, old, new)
+    file.edit(keys, {"v.patch_embed.weight": np.zeros(8, np.float32)})
+    np.testing.assert_array_equal(outputs(file, tmp_path / "b"), expected)

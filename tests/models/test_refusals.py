@@ -24,7 +24,7 @@ def assert_refused(cause, path, draft=None):
         ("qwen35", "blk.1.attn_output.input_scale"),
         ("qwen35moe", "blk.0.ffn_down_exps.scale"),
         ("llama", "blk.0.attn_sinks.weight"),
-        ("llama", "rope_factors_long.weight"),
+        ("llama", "blk.0.attn_rel_b.weight"),
         ("gemma4", "blk.0.altup_router.weight"),
         ("deepseek2", "blk.0.indexer.proj.weight"),
     ],
@@ -33,7 +33,7 @@ def test_an_unknown_tensor(tmp_path, family, name):
     assert_refused(re.escape(name), write_model(tmp_path / "m.gguf", family, tensors={name: np.ones(8, np.float32)}))
 
 
-@pytest.mark.parametrize("name", ["nemotron_h_moe", "deepseek4", "gemma4_mtp", "mamba"])
+@pytest.mark.parametrize("name", ["llama4", "deepseek4", "gemma4_mtp", "mamba"])
 def test_an_unknown_architecture(tmp_path, name):
     assert_refused(name, write_model(tmp_path / "m.gguf", "deepseek2", metadata={"general.architecture": name}))
 
@@ -48,6 +48,14 @@ def test_an_unknown_architecture(tmp_path, name):
         ("deepseek2", {"rope.scaling.factor": 4.0}, "linear rope scaling"),
         ("deepseek2", {"rope.scale_linear": 4.0}, "linear rope scaling"),
         ("llama", {"rope.scaling.type": "longrope", "rope.scaling.factor": 4.0}, "longrope"),
+        ("llama", {"rope.scaling.type": "longrope"}, "rope_factors_long"),
+        ("llama", {"attention.sliding_window": 16}, "sliding_window"),
+        ("mistral3", {"rope.scaling.yarn_attn_factor": 1.5}, "yarn_attn_factor"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gpt-oss", {"swiglu_clamp_exp": 5.0}, "swiglu_clamp_exp"),
+        ("granitehybrid", {"ssm.group_count": 3}, "ssm.group_count"),
+        ("nemotron_h", {"ssm.inner_size": 130}, "ssm.inner_size"),
+        ("lfm2", {"shortconv.l_cache": 65}, "shortconv.l_cache"),
         ("llama", {"logit_scale": 8.0}, "llama.logit_scale"),
         ("llama", {"attention.clamp_kqv": 8.0}, "clamp_kqv"),
         ("llama", {"attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
@@ -71,6 +79,7 @@ def test_a_key_that_cannot_be_honoured(tmp_path, family, keys, cause):
 
 def test_keys_that_change_nothing_are_no_obstacle(tmp_path):
     keys = {"logit_scale": 1.0, "attention.clamp_kqv": 0.0, "attention.rope_pattern": [True] * 4, "vision.depth": 27}
+    keys["attention.sliding_window"] = 512  # the whole context
     metadata = {f"llama.{key}": value for key, value in keys.items()} | {"quantize.imatrix.file": "x"}
     dotspec.load(write_model(tmp_path / "m.gguf", "llama", metadata=metadata), backend="numpy").close()
 
@@ -82,7 +91,10 @@ def test_rotated_weights(tmp_path):
     assert_refused("prism.hadamard.version", write_model(tmp_path / "m.gguf", heads=0), side_file)
 
 
-@pytest.mark.parametrize("variant", ["qwen35moe", "llama-biases", "llama-3", "gemma4-split-experts", "deepseek2"])
+@pytest.mark.parametrize(
+    "variant",
+    ["qwen35moe", "llama-biases", "llama-3", "gemma4-split-experts", "deepseek2", "gpt-oss", "nemotron_h", "lfm2"],
+)
 def test_each_tensor_with_a_wrong_shape(tmp_path, variant):
     file = build_model(**VARIANTS[variant] | {"layers": 2, "shared_kv_layers": 0})
     kinds = {re.sub(r"^blk\.\d+\.", "", name): name for name in file.tensors}

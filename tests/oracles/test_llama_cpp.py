@@ -4,19 +4,23 @@ This is the evidence that the synthetic files are laid out as published ones are
 "programs" and llama-cpp-python 0.3.38 as "python". qwen3next, qwen3moe and glm4moe were run with "programs" only.
 """
 
+import re
+
+import numpy as np
 import pytest
 
 import dotspec
 from tests.fixtures import llama_cpp_runner as llama_cpp
 from tests.fixtures import reference
 from tests.fixtures.comparing import DRAFTERS, FLOAT_LIMIT, INT8_LIMIT, VARIANTS, clear_prompt, error, write_pair
-from tests.fixtures.synthetic_gguf import QUANTS, write_model
+from tests.fixtures.synthetic_gguf import QUANTS, build_model, write_model
 
 pytestmark = pytest.mark.oracle
 
-# llama.cpp cannot open Ollama's files, and it ignores a deepseek2 file's YaRN betas, which transformers honours.
-KNOWN = [name for name in VARIANTS if not name.endswith(("ollama", "yarn-betas"))]
-NEWER_THAN_9222 = [name for name in KNOWN if "recurrent" in name or "fused-qkv" in name or "fused-delta" in name]
+# llama.cpp cannot open Ollama's files, and it ignores a deepseek2 file's YaRN betas, Phi-3's window and gpt-oss's
+# exact YaRN ramp, all of which transformers honours.
+KNOWN = [name for name in VARIANTS if not name.endswith(("ollama", "yarn-betas", "phi3-window", "gpt-oss"))]
+NEWER_THAN_9222 = [name for name in KNOWN if re.search("recurrent|fused-qkv|fused-delta|nemotron", name)]
 TRUNKS = [(name, "python") for name in KNOWN] + [(name, "programs") for name in KNOWN if name not in NEWER_THAN_9222]
 
 _STRETCH = {"rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 128}
@@ -64,13 +68,26 @@ def test_reference_reads_random_blocks_as_llama_cpp_does(tmp_path, quant):
 
 # It runs one NextN head at most in these families, and opens neither the fork's dialect nor centroids.
 @pytest.mark.parametrize(
-    "drafter", [name for name in DRAFTERS if not any(word in name for word in ("heads", "fork", "centroids"))]
+    "drafter",
+    [name for name in DRAFTERS if not any(word in name for word in ("heads", "fork", "centroids", "nemotron"))],
 )
 def test_reference_drafts(tmp_path, drafter):
     path, draft = write_pair(tmp_path, **DRAFTERS[drafter])
     tokens = clear_prompt(path, 20)  # past gemma4's window
     ours = reference.draft_logits(path, tokens, 4, draft)
     assert error(ours, llama_cpp.draft_logits(path, tokens, ours.argmax(axis=1).tolist(), draft)) < FLOAT_LIMIT
+
+
+def test_nemotrons_drafts(tmp_path):
+    """llama.cpp ends this head with a LayerNorm, where NVIDIA's code has an RMS norm. They agree on rows of mean 0."""
+    file = build_model("nemotron_h_moe")
+    for name in "nextn.eh_proj", "attn_output", "ffn_down_exps", "ffn_down_shexp":
+        matrix = file.tensors[f"blk.4.{name}.weight"].data.view(np.float32)
+        matrix -= matrix.mean(-2, keepdims=True)
+    path = file.write(tmp_path / "m.gguf")
+    tokens = clear_prompt(path, 20)
+    ours = reference.draft_logits(path, tokens, 4)
+    assert error(ours, llama_cpp.draft_logits(path, tokens, ours.argmax(axis=1).tolist())) < FLOAT_LIMIT
 
 
 @pytest.mark.parametrize(("case", "family"), RARE_CASES)

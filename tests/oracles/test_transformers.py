@@ -5,12 +5,13 @@ import pytest
 
 import dotspec
 from tests.fixtures import reference
-from tests.fixtures.comparing import DRAFTERS, FLOAT_LIMIT, VARIANTS, clear_prompt, error, write_pair
+from tests.fixtures.comparing import DRAFTERS, FLOAT_LIMIT, VARIANTS, WITHOUT_TWIN, clear_prompt, error, write_pair
 from tests.fixtures.synthetic_gguf import write_model
 
 pytestmark = pytest.mark.oracle
 
 FLOAT32_LIMIT = 2e-5
+TWINNED = [name for name in VARIANTS if name not in WITHOUT_TWIN]
 
 
 @pytest.fixture(scope="module")
@@ -20,14 +21,14 @@ def twin():
     return transformers_twin
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", TWINNED)
 def test_reference_trunk(tmp_path, twin, variant):
     weights = reference.read(write_model(tmp_path / "m.gguf", **VARIANTS[variant]))
     tokens = clear_prompt(weights)
     assert error(reference.logits(weights, tokens), twin.logits(weights, tokens)) < FLOAT32_LIMIT
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", TWINNED)
 def test_engine_trunk(tmp_path, twin, variant):
     path = write_model(tmp_path / "m.gguf", seed=1, **VARIANTS[variant])
     weights = reference.read(path)

@@ -45,6 +45,7 @@ def test_each_family_cuts_its_own_words(pre, words):
     ("pre", "words"),
     [
         ("tekken", ["get", "Url", "'s", "苍鹭a", "1", "2", "3", "4", "!\n/"]),
+        ("gpt-4o", ["get", "Url's", "苍鹭a", "123", "4", "!\n/"]),
         ("kimi-k2", ["get", "Url's", "苍鹭", "a", "123", "4", "!\n", "/"]),
         ("minicpm5", ["getUrl", "'s", "苍鹭a", "123", "4", "!\n", "/"]),
         ("deepseek-llm", ["getUrl", "'", "s", "苍鹭", "a", "1234", "!", "\n", "/"]),
