@@ -1,8 +1,9 @@
 """What one schema, regex or grammar may cost.
 
-llguidance counts the work of a mask, but only part of the work of compiling. The rest can overflow its stack or take
-gigabytes, and either ends the process. So that work is estimated from the source first. Each limit lies past the point
-where llguidance 1.9 crashes, gives up, or needs hundreds of megabytes.
+llguidance's own limits (grammars.py sets them) bound the work of a mask, but only part of the work of compiling. The
+rest can overflow its stack or take gigabytes, and either ends the process. So that work is estimated from the source
+first. The estimates fit llguidance 1.9, to which pyproject.toml is pinned. Each limit lies before the point where it
+crashes, or needs many seconds or hundreds of megabytes.
 """
 
 from collections import defaultdict
@@ -63,7 +64,8 @@ class Budget:
 
 def run(walk: Walk[T]) -> T:
     """The result of a recursion that may go deeper than Python's own."""
-    stack, result = [walk], None
+    stack = [walk]
+    result = None
     while True:
         try:
             stack.append(stack[-1].send(result))

@@ -100,7 +100,7 @@ class Constraint:
         self._opener, self._closer = (marker.encode() for marker in form.thinking or ("", ""))
         self._phase = Phase.THINKING if form.opened else Phase.OPENING if form.thinking else Phase.ANSWER
         self._seen = b""  # the part of a marker written so far, or the whitespace of the gap
-        self._thought = 0  # tokens
+        self._thinking_tokens = 0
         self._tail = b""  # the last bytes of the reply, for the bound on digits
 
     @property
@@ -113,13 +113,13 @@ class Constraint:
         """Which of the `vocab_size` tokens may come next, or None if all may."""
         mask = self._mask()
         is_json = self._matchers.keys() <= {"json_schema", _CALLS}
-        if mask is not None and is_json and not self._spent and numbers.is_at_bound(self._tail):
+        if mask is not None and is_json and not self._is_out_of_budget and numbers.is_at_bound(self._tail):
             numbers.end_number(mask, self._table.first_bytes(self._vocab_size), self._mask_after)
         return mask
 
     def forced(self) -> list[int]:
         """The tokens that must come next; none where the model has a choice of text."""
-        if self._spent:
+        if self._is_out_of_budget:
             return self._closing()
         if len(self._matchers) != 1 or self._phase is not Phase.ANSWER or self.finished:
             return []
@@ -138,12 +138,12 @@ class Constraint:
             return
         piece = self._tokenizer.piece(token)
         self._tail = (self._tail + piece)[-numbers.TAIL_BYTES :]
-        if self._spent:  # the budget may end in the middle of a drafted call
+        if self._is_out_of_budget:  # the budget may end in the middle of a drafted call
             self._matchers = _copies(self._start)
         elif self._free:
             self._match(token)
         if self._phase is Phase.THINKING:
-            self._thought += 1
+            self._thinking_tokens += 1
             self._think(self._seen + piece)
         elif self._phase is Phase.OPENING:
             self._open(token, (self._seen + piece).lstrip(BLANK))
@@ -163,7 +163,7 @@ class Constraint:
         return other
 
     def _mask(self) -> np.ndarray | None:
-        if self._spent:
+        if self._is_out_of_budget:
             return np.arange(self._vocab_size) == self._closing()[0]
         if self._free:
             return self._free_mask()
@@ -205,17 +205,17 @@ class Constraint:
             self._phase = Phase.GAP if self.form.trim_answer else Phase.ANSWER
 
     @property
-    def _spent(self) -> bool:
+    def _is_out_of_budget(self) -> bool:
         if self._phase is not Phase.THINKING or self.form.budget is None:
             return False
-        return self._thought >= self.form.budget or self._needs_newline
+        return self._thinking_tokens >= self.form.budget or self._needs_newline
 
     @property
     def _needs_newline(self) -> bool:
         """A budget's last token ends the line. After a closer in mid-line, SmolLM3 begins new turns and no answer."""
         form = self.form
         last = max((form.budget or 0) - 1, -1 if form.opened else 0)  # a prompt that opens a thought ends its line
-        return self._thought == last and not self._seen and not form.harmony
+        return self._thinking_tokens == last and not self._seen and not form.harmony
 
     def _closing(self) -> list[int]:
         closer = self._closer.decode()

@@ -39,7 +39,7 @@ class Group:
 
 
 Item = str | Chars | Tokens | Group
-Options = list[list[Item]]
+Alternatives = list[list[Item]]
 
 _TOKEN = re.compile(
     r"""\s+ | \#[^\r\n]*
@@ -67,16 +67,18 @@ def is_gbnf(text: str) -> bool:
 
 def read_gbnf(text: str, budget: Budget, vocabulary: Any) -> Group:
     """The root rule. `vocabulary`, llguidance's tokenizer or None, finds a token that is named as `<think>` is."""
-    return _Reader(text, budget, vocabulary).root()
+    return _GbnfReader(text, budget, vocabulary).root()
 
 
 def _tokens(text: str) -> Iterator[re.Match[str]]:
     return (match for match in _TOKEN.finditer(text) if match.lastgroup)
 
 
-class _Reader:
+class _GbnfReader:
     def __init__(self, text: str, budget: Budget, vocabulary: Any) -> None:
-        self._text, self._budget, self._vocabulary = text, budget, vocabulary
+        self._text = text
+        self._budget = budget
+        self._vocabulary = vocabulary
         self._tokens = _tokens(text)
         self._token: re.Match[str] | None = None  # the one being read, or None at the end
         self._rules: dict[str, Group] = {}
@@ -104,9 +106,9 @@ class _Reader:
         self._token = next(self._tokens, None)
         return self._token
 
-    def _options(self) -> Walk[Options]:
+    def _options(self) -> Walk[Alternatives]:
         """The alternatives up to a ")", the next rule, or the end."""
-        options: Options = [[]]
+        options: Alternatives = [[]]
         while (token := self._next()) and token.lastgroup != "rule" and token[0] != ")":
             if token[0] == "|":
                 options.append([])
@@ -159,7 +161,8 @@ class _Reader:
 
     def _bounds(self, text: str) -> tuple[int, int | None]:
         low, comma, high = re.sub(r"[{}\s]", "", {"?": "0,1", "*": "0,", "+": "1,"}.get(text, text)).partition(",")
-        least, most = count(low), count(high if comma else low)
+        least = count(low)
+        most = count(high if comma else low)
         if (comma and not high) or most >= 2**31 - 1:
             return least, None
         if least > most or not (low or high):
@@ -187,7 +190,8 @@ class _Reader:
 
 def _without(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     """The characters that are in none of the ranges. A range that runs backwards is empty."""
-    rest, start = [], 0
+    rest = []
+    start = 0
     for low, high in sorted([*ranges, (0xD800, 0xDFFF), (0x110000, 0x110000)]):
         if low <= high:
             if start < low:
@@ -196,12 +200,15 @@ def _without(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     return tuple(rest)
 
 
-def _tails(options: Options, rule: Group, named: set[Group]) -> Walk[tuple[Options, Options]]:
+def _tails(options: Alternatives, rule: Group, named: set[Group]) -> Walk[tuple[Alternatives, Alternatives]]:
     """What comes before the rule in the options that end with it, and the other options."""
-    loops, ends = [], []
+    loops = []
+    ends = []
     for option in options:
-        before, last = option[:-1], option[-1] if option else ""
-        inner_loops, inner_ends = [], []
+        before = option[:-1]
+        last = option[-1] if option else ""
+        inner_loops = []
+        inner_ends = []
         if isinstance(last, Group) and last not in named and last.most == 1:
             inner_loops, inner_ends = yield _tails(last.options + [[]] * (not last.least), rule, named)
         if last is rule:

@@ -32,7 +32,8 @@ def new_matcher(tokens: Any, name: str, source: Any) -> Any:
     grammar = compile_grammar(name, source, tokens)
     items = max(50_000, 4 * tokens.vocab_size)  # enough to parse each token a character at a time; see lexemes.py
     limits = llguidance.LLParserLimits(step_max_items=items, verbose_errors=False)
-    stack = min(255, 4 + len(grammar) // 1000) << 20  # a level takes up to 8 KB; Windows allows under 256 MB
+    # A level of recursion takes up to 8 KB, and Windows allows a stack of under 256 MB.
+    stack = min(255, 4 + len(grammar) // 1000) << 20
     matcher = _on_own_stack(partial(llguidance.LLMatcher, tokens, grammar, log_level=0, limits=limits), stack)
     if matcher.is_error():
         raise RequestError(f"The {name} cannot be used: {_reason(matcher)}")
@@ -60,9 +61,8 @@ def compile_grammar(name: str, source: Any, tokens: Any = None) -> str:
         if name == "json_schema":
             return matchers.grammar_from_json_schema(json.dumps(_schema(source), allow_nan=False))
         TEXT.check(len(source))
-        ITEMS.check(
-            max(source.count("\\"), source.count("#"))
-        )  # before a regex of ours steps over escapes and comments
+        # Before a regex of ours steps over the escapes and comments.
+        ITEMS.check(max(source.count("\\"), source.count("#")))
         source.encode()  # no lone surrogates
         if name == "regex":
             measure_regex(source, Budget())
@@ -85,7 +85,8 @@ def _lark(source: str, tokens: Any) -> str:
         lark, endless = to_lark(read_gbnf(source, Budget(), tokens))
         lark = checked_lark(lark, budget)
     else:
-        lark, endless = checked_lark(source, budget), budget.endless
+        lark = checked_lark(source, budget)
+        endless = budget.endless
     return lark + '\n%llguidance {"no_forcing": true}' if endless else lark
 
 
@@ -119,14 +120,14 @@ def _reason(matcher: Any) -> str:
 def _on_own_stack(function: Callable[[], Any], size: int) -> Any:
     """llguidance recurses once for each link of a chain, and the caller's stack may have any size."""
     results: list[Any] = []
-    news: SimpleQueue[None] = SimpleQueue()
+    finished: SimpleQueue[None] = SimpleQueue()
 
     def work() -> None:
         try:
             results.append(function())
         except BaseException as error:
             results.append(error)
-        news.put(None)
+        finished.put(None)
 
     with _stack_lock:  # the size is a setting of the whole process
         usual = threading.stack_size()
@@ -136,7 +137,7 @@ def _on_own_stack(function: Callable[[], Any], size: int) -> Any:
         finally:
             threading.stack_size(usual)
     while not results:
-        doze(news)
+        doze(finished)
     if isinstance(results[0], BaseException):
         raise results[0]
     return results[0]

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dotspec.constraints.budget import ALTERNATIVES, ITEMS, PATTERN_SIZE, RULE_ITEMS, RULES, Budget, Walk, run
-from dotspec.constraints.patterns import CLASS, Part, Repeat, Shape, measure, measure_regex, measure_text, repeat
+from dotspec.constraints.patterns import CLASS, PatternPart, Repeat, Shape, measure, measure_regex, measure_text, repeat
 from dotspec.constraints.schemas import prepared
 from dotspec.errors import RequestError
 
-_STRING, _REGEX = r'"(?:[^"\\\n]+(?=["\\])|\\.)*"', r"/(?:[^/\\]+(?=[/\\])|\\.)+/"
+_STRING = r'"(?:[^"\\\n]+(?=["\\])|\\.)*"'
+_REGEX = r"/(?:[^/\\]+(?=[/\\])|\\.)+/"
 _TOKEN = re.compile(
     rf"""\s*(?: (?:\#|//)[^\n]* | \Z
       | (?P<string>{_STRING}i?)
@@ -38,16 +39,17 @@ class _Definition:
 
 
 def checked_lark(text: str, budget: Budget) -> str:
-    reader = _Reader(text, budget)
+    reader = _LarkReader(text, budget)
     run(reader.grammar())
     return "".join([*reader.pieces, text[reader.copied :]])
 
 
-class _Reader:
+class _LarkReader:
     def __init__(self, text: str, budget: Budget) -> None:
         self.pieces: list[str] = []  # the new text, which stands for text[:copied]
         self.copied = self._at = 0
-        self._text, self._budget = text, budget
+        self._text = text
+        self._budget = budget
 
     def grammar(self, nested: bool = False) -> Walk[None]:
         """Read to the end, or to the brace that closes a `%lark {`. Each of those has names of its own."""
@@ -55,7 +57,9 @@ class _Reader:
         names: dict[str, _Definition] = {}
         while (match := _TOKEN.match(self._text, self._at)) and match[0]:
             self._budget.spend(ITEMS)
-            self._at, kind, tokens = match.end(), match.lastgroup, definitions[-1].tokens
+            self._at = match.end()
+            kind = match.lastgroup
+            tokens = definitions[-1].tokens
             if kind is None:
                 continue
             text = match[kind]
@@ -105,7 +109,7 @@ class _Reader:
                     yield part
         return definition.shape
 
-    def _parts(self, definition: _Definition, names: dict[str, _Definition]) -> Iterator[Part]:
+    def _parts(self, definition: _Definition, names: dict[str, _Definition]) -> Iterator[PatternPart]:
         for kind, text in definition.tokens:
             if kind == "name":
                 target = names.get(text.lstrip("?"))
@@ -122,7 +126,7 @@ class _Reader:
                 yield from _OPERATORS.get(text, ())
 
 
-_OPERATORS: dict[str, list[Part]] = {
+_OPERATORS: dict[str, list[PatternPart]] = {
     "(": ["("],
     ")": [")"],
     "[": ["("],

@@ -67,7 +67,8 @@ def _with_runs(items: list[Item], regular: dict[Group, bool]) -> list[Item]:
         part = list(neighbours)
         if is_regular and len(part) > 1:
             group = Group([part])
-            regular[group], part = True, [group]
+            regular[group] = True
+            part = [group]
         row += part
     return row
 
@@ -86,8 +87,11 @@ class _Search:
     def __init__(self, root: Group, regular: dict[Group, bool]) -> None:
         self.split: set[Item] = set()
         self.whole = True  # False: every lexeme is split
-        self._root, self._regular, self._steps = root, regular, 0
-        self._first_bytes, self._blurred = cache(_first_bytes), cache(_blurred)
+        self._root = root
+        self._regular = regular
+        self._steps = 0
+        self._first_bytes = cache(_first_bytes)
+        self._blurred = cache(_blurred)
 
     def is_lexeme(self, item: Item) -> bool:
         if isinstance(item, (Chars, Tokens)) or (isinstance(item, str) and len(item) < 2):
@@ -97,7 +101,8 @@ class _Search:
     def greedy_lexemes(self) -> set[Item]:
         self._build()
         greedy: set[Item] = set()
-        todo, seen = [frozenset([0])], set()
+        todo = [frozenset([0])]
+        seen = set()
         while todo:
             inside, between = self._closure(todo.pop(), across=False)
             starting, _ = self._closure(between, across=True)
@@ -155,7 +160,9 @@ class _Search:
     def _closure(self, states: Iterable[int], across: bool) -> tuple[list[int], list[int]]:
         """The states in reach that read a byte. Unless it goes `across`, it stops at those between lexemes."""
         todo = list(states)
-        seen, reading, between = set(todo), [], []
+        seen = set(todo)
+        reading = []
+        between = []
         for state in todo:
             if not across and state not in self._owners:
                 between.append(state)

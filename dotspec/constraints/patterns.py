@@ -28,7 +28,7 @@ class Repeat(NamedTuple):
 
 NOTHING = Shape(True, 0, 0, 0, 0)
 CLASS = Shape(False, 1, 0, 1, 0)
-Part = Shape | Repeat | str | Walk[Shape]  # the strings are "(", "|", ")" and "~", Lark's "anything but"
+PatternPart = Shape | Repeat | str | Walk[Shape]  # the strings are "(", "|", ")" and "~", Lark's "anything but"
 
 _TOKEN = re.compile(
     r"""(?P<text>[^\\()\[|?*+{.^$]+(?![?*+{]))
@@ -66,10 +66,10 @@ def measure_text(length: int, budget: Budget) -> Shape:
     return Shape(False, 1, 0, 1 + length // 32, length) if length else NOTHING
 
 
-def measure(parts: Iterator[Part], budget: Budget) -> Walk[Shape]:
+def measure(parts: Iterator[PatternPart], budget: Budget) -> Walk[Shape]:
     """The shape of the alternatives up to the next unmatched ")"."""
     options: list[Shape] = []
-    row, last = NOTHING, NOTHING  # the last item is kept apart, since a repeat may follow
+    row = last = NOTHING  # the last item is kept apart, since a repeat may follow
     negated = False
     for part in parts:
         if part == "~":
@@ -81,14 +81,15 @@ def measure(parts: Iterator[Part], budget: Budget) -> Walk[Shape]:
             break
         elif part == "|":
             options.append(_joined(row, last, budget))
-            row, last = NOTHING, NOTHING
+            row = last = NOTHING
         else:
             budget.spend(PATTERN_SIZE, last.length)
             row = _joined(row, last, budget)
             inner = measure(parts, budget) if isinstance(part, str) else part
             last = (yield inner) if isinstance(inner, Generator) else inner
             if negated:
-                last, negated = _repeated(last, 0, budget), False
+                last = _repeated(last, 0, budget)
+                negated = False
     row = _joined(row, last, budget)
     if not options:
         return row
@@ -104,7 +105,8 @@ def loosened(regex: str, budget: Budget) -> str:
         return regex
     PATTERN_SIZE.check(len(regex))
     regex = re.sub(r"\\([<>]|[^ -~])|\\.", lambda match: match[1] or match[0], regex)  # zod escapes all but letters
-    kept, depth = [], 0  # depth counts the open groups inside a lookaround
+    kept = []
+    depth = 0  # depth counts the open groups inside a lookaround
     for kind, text in _tokens(regex, budget):
         if kind == "backreference":
             return ""
@@ -133,7 +135,7 @@ def _class_end(regex: str, start: int) -> int:
     return len(regex)
 
 
-def _parts(regex: str, budget: Budget, any_case: bool, ascii_words: bool) -> Iterator[Part]:
+def _parts(regex: str, budget: Budget, any_case: bool, ascii_words: bool) -> Iterator[PatternPart]:
     for kind, text in _tokens(regex, budget):
         match kind:
             case "text" | "character":

@@ -14,7 +14,8 @@ from dotspec.constraints.patterns import measure_regex
 
 DEFS = "#/$defs/"
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const", "$defs"}
-_OTHERS, _ITEMS = ("additionalProperties",), ("items",)  # keys of parts; a property's key is its name
+_OTHERS = ("additionalProperties",)
+_ITEMS = ("items",)  # keys of parts; a property's key is its name
 
 
 @dataclass
@@ -30,7 +31,8 @@ class _Outline:
     counted: bool = False  # it has minProperties or maxProperties
 
 
-_ANY, _VALUE = _Outline(), _Outline()
+_ANY = _Outline()
+_VALUE = _Outline()
 
 
 def measure_schema(schema: dict[str, Any], budget: Budget) -> None:
@@ -44,7 +46,8 @@ class _Sizer:
     def __init__(self, definitions: dict[str, Any], budget: Budget) -> None:
         self.outlines: dict[str, _Outline] = {}
         self.merged: set[str] = set()  # these definitions are counted where they were copied to
-        self._definitions, self._budget = definitions, budget
+        self._definitions = definitions
+        self._budget = budget
 
     def outline(self, schema: Any) -> Walk[_Outline]:
         if not isinstance(schema, dict):

@@ -15,7 +15,8 @@ from dotspec.errors import RequestError
 from dotspec.schema_refs import References
 
 _SUBSCHEMAS = {"items", "additionalItems", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
-_LOWER, _UPPER = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
+_LOWER = {"minimum", "exclusiveMinimum"}
+_UPPER = {"maximum", "exclusiveMaximum"}
 _COUNTS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
 _VALUES = {"type", "const", "enum", "required", "format", "multipleOf"} | _LOWER | _UPPER | _COUNTS
 _LARGEST = 2**63 - 1024  # llguidance reads a bound as a float, and then as a 64-bit integer
@@ -45,9 +46,9 @@ def prepared(document: Any, budget: Budget, part: Any = None) -> dict[str, Any]:
     if part is None:
         _count(document, budget)
     references = References(document, pointers_only=part is not None)
-    reader = _Reader(references, budget)
-    schema = run(reader.rewrite(document if part is None else part, references.root))
-    schema = (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": reader.definitions}
+    rewriter = _Rewriter(references, budget)
+    schema = run(rewriter.rewrite(document if part is None else part, references.root))
+    schema = (schema if isinstance(schema, dict) else {"allOf": [schema]}) | {"$defs": rewriter.definitions}
     measure_schema(schema, budget)
     options = document.get("x-guidance") if isinstance(document, Mapping) else None
     schema["x-guidance"] = options = _OPTIONS | (dict(options) if isinstance(options, Mapping) else {})
@@ -67,7 +68,7 @@ def _count(value: Any, budget: Budget, depth: int = 1) -> None:
             _count(item, budget, depth + 1)
 
 
-class _Reader:
+class _Rewriter:
     def __init__(self, references: References, budget: Budget) -> None:
         self.definitions: dict[str, Any] = {}
         self._names: dict[int, str] = {}  # the name of the definition for each target of a $ref, by its id

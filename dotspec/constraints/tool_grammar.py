@@ -23,7 +23,6 @@ from dotspec.constraints.schema_size import DEFS
 from dotspec.errors import RequestError
 
 _ANY_ARGUMENTS: Schema = {"type": "object"}
-_NO_ARGUMENTS: Schema = {"additionalProperties": False}
 _COMMA = 'comma::_ : "" %if is_zeros(_)\n  | /, ?/ %if not(is_zeros(_))'  # before each pair but the first
 _SPACE = r"[ \t\n]{0,8}"
 _TRANSLATED = {  # from a form's pattern to a regex
@@ -77,11 +76,16 @@ def call_matcher(tokens: Any, rules: CallRules, among_text: bool) -> Any:
         return matcher(dict.fromkeys(rules.functions, free))
 
 
+def parameters_of(function: Mapping[str, Any]) -> Schema:
+    """A tool without parameters takes no arguments."""
+    return function.get("parameters") or {"additionalProperties": False}
+
+
 def _schema(function: Mapping[str, Any], required: bool) -> Schema:
     """What can be enforced of a tool's parameters, if they are to be held."""
     try:
         if required or function.get("strict") is True:
-            return embedded(function.get("parameters") or _NO_ARGUMENTS) | {"type": "object"}
+            return embedded(parameters_of(function)) | {"type": "object"}
     except RequestError as error:
         if required and isinstance(error, LimitError):
             raise

@@ -18,12 +18,12 @@ from typing import Any
 from dotspec.chat.calls import CallRules
 from dotspec.chat.reply import ReplyForm
 from dotspec.constraints.schemas import unwrapped
+from dotspec.constraints.tool_grammar import parameters_of
 from dotspec.errors import DotspecError, SchemaError
 from dotspec.options import Options
 from dotspec.results import Completion
 
 MAX_SECONDS = 5.0  # for one answer or call
-_NO_ARGUMENTS = {"additionalProperties": False}
 # `jsonschema` imports rfc3987_syntax where it is installed, which takes seconds and is not used.
 _PROGRAM = """
 import sys
@@ -75,8 +75,9 @@ def _check_call(name: str, arguments: str, rules: CallRules) -> None:
     function = rules.functions[name]
     if _is_checked(function, rules):
         # Without `strict`, tools often have parameters that are no valid schema. Their calls pass.
-        schema = function.get("parameters") or _NO_ARGUMENTS
-        _validate(f"The call of {name!r}", schema, arguments, must_check=function.get("strict") is True)
+        _validate(
+            f"The call of {name!r}", parameters_of(function), arguments, must_check=function.get("strict") is True
+        )
 
 
 def _validate(subject: str, schema: Any, text: str, must_check: bool = True) -> None:
