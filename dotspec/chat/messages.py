@@ -18,6 +18,7 @@ from dotspec.errors import RequestError
 Message = dict[str, Any]
 Messages = list[Message]
 
+ORIGIN = "dotspec.origin"  # a key under which a protocol says what errors should call a message
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 _MEDIA = re.compile("image|audio|video|file|document|screenshot")  # in the type of a part
 _MEDIA_KEYS = ("source", "data", "url", "image_url", "file_data", "file_id", "file_url")  # or it is only a record
@@ -90,6 +91,7 @@ def _message(message: Any, where: str, after_result: bool) -> Message:
     """Clients put a tool's images into a user's message after its result, so that one counts as the tool's."""
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}.")
+    where = str(message.get(ORIGIN, where))[:100]
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where} has the role {role!r}; expected one of {', '.join(_ROLES)}.")
@@ -98,6 +100,7 @@ def _message(message: Any, where: str, after_result: bool) -> Message:
     if from_user and "content" not in message:
         raise RequestError(f"{where} has no content.")
     cleaned = _present(message) | {"role": role}
+    cleaned.pop(ORIGIN, None)
     if role == "assistant":
         cleaned = _with_thought(cleaned)
     if "tool_call_id" in cleaned:

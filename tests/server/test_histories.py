@@ -46,6 +46,17 @@ def test_no_history_stops_an_agent(fable, asked, route, stream):
     assert "[image omitted" in prompt and "cut \ufffd" in prompt
 
 
+def test_a_users_image_is_refused_by_its_place_in_the_request(fable):
+    sent = [{"role": "user", "content": [PICTURE]}]
+    requests = {
+        MESSAGES: {"system": "Be brief.", "messages": sent},
+        RESPONSES: {"instructions": "Be brief.", "input": sent},
+    }
+    for (route, request), place in zip(requests.items(), ("messages[0]", "input[0]"), strict=True):
+        response = fable.http.post(route, json=request)
+        assert response.status_code == 400 and response.json()["error"]["message"].startswith(f"{place} has a part")
+
+
 def test_a_malformed_call_is_never_sent_as_one(saying):
     written = '<tool_call>{"name": "read", "arguments": {"path": "notes", "lines": 1 2}}</tool_call>'
     live = saying(written)

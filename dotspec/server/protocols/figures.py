@@ -10,7 +10,7 @@ from dotspec.server.replies import Choice
 from dotspec.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
-_Decoder = codecs.getincrementaldecoder("utf-8")
+_utf8_decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Speller:
@@ -20,8 +20,8 @@ class Speller:
         self.offset = 0  # in the choice's text, of the next token in `text_logprobs`
         self._piece = tokenizer.piece
         self._end_tokens = tokenizer.end_tokens
-        self._scored = _Decoder(errors="replace")
-        self._traced = _Decoder(errors="replace")
+        self._scored = _utf8_decoder(errors="replace")
+        self._traced = _utf8_decoder(errors="replace")
 
     def text(self, tokens: list[int]) -> str:
         return b"".join(map(self._piece, tokens)).decode(errors="replace")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from sse_starlette import ServerSentEvent
 
-from dotspec.chat.messages import content_text
+from dotspec.chat.messages import ORIGIN, content_text
 from dotspec.results import Chunk
 from dotspec.server.body import Json
 from dotspec.server.calls import CHAT_OPTIONS, Body, Call, Label, Many, Part, Settings, function_tool, or_text
@@ -59,7 +59,7 @@ def _wrap_other(block: Any) -> Any:
 ContentBlock = Annotated[ToolUse | ToolResult | OtherBlock, Field(discriminator="type"), BeforeValidator(_wrap_other)]
 
 
-class Message(Part):
+class BlockMessage(Part):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[ContentBlock], _AS_TEXT]
 
@@ -76,7 +76,7 @@ class Message(Part):
             yield {"role": self.role, "content": parts, "tool_calls": calls}
 
 
-class Tool(Part):
+class ToolDefinition(Part):
     type: Literal["custom"] = "custom"  # the others run at Anthropic, or have schemas that only its models know
     name: str
     description: str | None = None
@@ -117,11 +117,11 @@ class MessagesRequest(Body):
 
     passed_on = CHAT_OPTIONS - {"logprobs", "trace"}
 
-    messages: Many[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
+    messages: Many[BlockMessage] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
     system: Annotated[Many[TextBlock], _AS_TEXT] = []
     stream: bool = False
     stop_sequences: Many[str] | None = None
-    tools: Many[Tool] = []
+    tools: Many[ToolDefinition] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
@@ -137,7 +137,8 @@ class MessagesRequest(Body):
     def call(self) -> Call:
         system = "\n\n".join(block.text for block in self.system if not block.text.startswith(_BILLING))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [turn for message in self.messages for turn in message.for_chat()]
+        for i, message in enumerate(self.messages):
+            messages += [turn | {ORIGIN: f"messages[{i}]"} for turn in message.for_chat()]
         choice = self.tool_choice
         shape = self.output_config.format or self.output_format
         thinks = self.thinking.type != "disabled"

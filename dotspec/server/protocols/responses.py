@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 from sse_starlette import ServerSentEvent
 
+from dotspec.chat.messages import ORIGIN
 from dotspec.server.body import Json
 from dotspec.server.calls import (
     CHAT_OPTIONS,
@@ -109,7 +110,7 @@ def _tag_item(item: Any) -> Any:
     return item if item["type"] in _READ_ITEMS + _REFUSED_ITEMS else {"type": "other", "given": item}
 
 
-Item = Annotated[
+InputItem = Annotated[
     InputMessage | PastReasoning | PastCall | CallOutput | OtherItem,
     Field(discriminator="type"),
     BeforeValidator(_tag_item),
@@ -174,7 +175,9 @@ class ResponsesRequest(OpenAiBody):
 
     passed_on = CHAT_OPTIONS - {"logprobs", "trace"}
 
-    input: Annotated[Many[Item], or_text(lambda text: {"role": "user", "content": text})] = Field(examples=["Hello"])
+    input: Annotated[Many[InputItem], or_text(lambda text: {"role": "user", "content": text})] = Field(
+        examples=["Hello"]
+    )
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: Many[Annotated[Function | Namespace | CachedSearch, Field(discriminator="type")]] = []
@@ -219,13 +222,13 @@ class ResponsesRequest(OpenAiBody):
     def _messages(self) -> list[Json]:
         """An assistant's turn is a run of items here, and one message to a template."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
+        for i, item in enumerate(self.input):
             if isinstance(item, CallOutput):
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
             elif isinstance(item, OtherItem):
                 messages.append({"role": "tool", "tool_call_id": item.given["type"], "content": [item.given]})
             elif isinstance(item, InputMessage) and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.content})
+                messages.append({"role": item.role, "content": item.content, ORIGIN: f"input[{i}]"})
             else:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": [], "tool_calls": []})
