@@ -1,7 +1,7 @@
 """What speculation does on this machine: plain decoding beside each drafter alone, and beside all of them together.
 
 The modes take turns on each prompt, so a busy moment falls on all of them alike, and repeats are reduced to medians.
-Load the engine with `cache_bytes=0`, or the prompts are not read again and have no speed to measure.
+Load the engine with `cache_bytes=0`, or the prompts are not prefilled again and have no speed to measure.
 """
 
 from __future__ import annotations
@@ -50,7 +50,9 @@ FABLE_PROMPTS = {
     "json": "Describe Émile the lynx as JSON.",
 }
 WARM_UP_TOKENS = 12
-MOST_ROWS, ROW_SAMPLES, ROW_CONTEXT = 8, 5, 64
+MOST_ROWS = 8  # of a timed verify pass
+ROW_SAMPLES = 5
+ROW_CONTEXT = 64  # tokens before it
 
 
 class Run(NamedTuple):
@@ -68,7 +70,8 @@ def run_bench(
     **options: Any,
 ) -> dict[str, Any]:
     """Time each mode on each prompt. docs/CLI.md describes the result, which is what `dotspec bench --json` prints."""
-    max_tokens, repeats = whole_number("max_tokens", max_tokens, 2), whole_number("repeats", repeats, 1)
+    max_tokens = whole_number("max_tokens", max_tokens, 2)
+    repeats = whole_number("repeats", repeats, 1)
     if "drafter" in options or options.get("draft_tokens") == 0:
         raise RequestError("A benchmark runs plain decoding and every drafter. Leave out drafter and draft_tokens=0.")
     if options.get("seed") is None:
@@ -78,7 +81,7 @@ def run_bench(
     is_fable = prompts is None and name.startswith("fable")
     named = _named(FABLE_PROMPTS if is_fable else PROMPTS if prompts is None else prompts)
     drafters = available_drafters(engine.model, engine.draft_model)
-    modes = ["plain", *drafters, *["auto"] * (len(drafters) > 1)]
+    modes = ["plain", *drafters, "auto"] if len(drafters) > 1 else ["plain", *drafters]
 
     runs: dict[str, dict[str, list[Run]]] = {mode: {key: [] for key in named} for mode in modes}
     turns = list(itertools.product(range(1 + repeats), named, modes))
@@ -144,13 +147,14 @@ def _figures(runs: list[list[Run]], plain: list[list[Run]]) -> dict[str, Any]:
         return _ratio(decoded, total(lambda run: run.reply.stats.decode_seconds, prompts))
 
     stats = [run.reply.stats for repeats in runs for run in repeats]
-    passes, tokens = sum(s.passes for s in stats), sum(len(run.reply.tokens) - 1 for each in runs for run in each)
+    passes = sum(s.passes for s in stats)
+    tokens = sum(len(run.reply.tokens) - 1 for each in runs for run in each)
     parts = {"draft": sum(s.draft_seconds for s in stats), "verify": sum(s.verify_seconds for s in stats)}
     parts["rest"] = sum(s.decode_seconds for s in stats) - sum(parts.values())
-    read = total(lambda run: run.reply.stats.prompt_tokens - run.reply.stats.cached_tokens)
+    prefilled = total(lambda run: run.reply.stats.prompt_tokens - run.reply.stats.cached_tokens)
     return {
         "tokens": round(total(lambda run: len(run.reply.tokens))),
-        "prompt_speed": _ratio(read, total(lambda run: run.reply.stats.prompt_seconds)),
+        "prompt_speed": _ratio(prefilled, total(lambda run: run.reply.stats.prompt_seconds)),
         "decode_speed": speed(runs),
         "speedup": _ratio(speed(runs), speed(plain)),
         "whole_speedup": _ratio(total(lambda run: run.seconds, plain), total(lambda run: run.seconds)),

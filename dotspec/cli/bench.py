@@ -14,7 +14,7 @@ def bench(
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Your own: one on each line, or JSON.")] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="The length of each reply.")] = 96,
     repeats: Annotated[int, typer.Option(min=1, help="Time everything so many times, and take medians.")] = 1,
-    retune: Annotated[bool, typer.Option("--retune", help="Time the ways to read memory again, first.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Tune the memory access again, first.")] = False,
     as_json: flags.Json = False,
     drafting: flags.Drafting,
     threads: flags.Threads = None,
@@ -43,7 +43,8 @@ def bench(
 
 
 def _show(result: dict[str, Any]) -> None:
-    machine, modes = result["machine"], result["modes"]
+    machine = result["machine"]
+    modes = result["modes"]
     drafters = {name: mode for name, mode in modes.items() if name != "plain"}
     terminal.write(f"{result['model']} on {machine['cpu']} ({machine['isa']}, threads: {machine['threads']})\n", "bold")
     if result["note"]:

@@ -10,7 +10,7 @@ import typer
 
 from dotspec import inputs
 from dotspec.cli import flags, session, terminal
-from dotspec.cli.saved_chat import Messages, read_chat, without_system, write_chat
+from dotspec.cli.saved_chat import History, read_chat, without_system, write_chat
 from dotspec.errors import ContextError, DotspecError, RequestError
 from dotspec.results import Chunk
 
@@ -42,7 +42,7 @@ def chat(
     if chatting.system is not None:
         history = chatting.opening() + without_system(history)
     typed = bool(sys.stdin and sys.stdin.isatty())
-    with session.load(model, **loading.arguments()) as engine:
+    with session.load(model, **loading.arguments_for(options)) as engine:
         conversation = Conversation(engine, session.Defaults(engine, recommended), options, history, resume)
         if resume is not None:
             conversation.recall(typed)
@@ -73,7 +73,7 @@ class Conversation:
         engine: "Engine",
         defaults: session.Defaults,
         options: dict[str, Any],
-        history: Messages,
+        history: History,
         file: str | None,
     ) -> None:
         self.engine = engine
@@ -133,7 +133,7 @@ class Conversation:
                 self.messages = [*messages, _as_message(seen)]
                 self.start = start
 
-    def _start_with_room(self, messages: Messages) -> int:
+    def _start_with_room(self, messages: History) -> int:
         """Where the prompt must start for the reply to have room. The last turn before the question goes last.
 
         After a drop the whole prompt needs a new prefill, so enough goes that the next turns fit too.

@@ -38,7 +38,8 @@ def demo() -> None:
             if terminal.out.is_terminal:
                 time.sleep(PAUSE)
 
-    stats, before = chunk.stats, plain.stats.passes
+    stats = chunk.stats
+    before = plain.stats.passes
     assert stats
     terminal.write(
         f"\n\n{stats.accepted} of {stats.drafted} drafts were accepted ({stats.accepted / stats.drafted:.0%}).\n"

@@ -80,6 +80,11 @@ class Loading(Drafting):
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | given(chat_template=chat_template(self.chat_template))
 
+    def arguments_for(self, options: dict[str, Any]) -> dict[str, Any]:
+        """No drafter is looked for, or downloaded, if these options would not use it."""
+        is_unused = options.get("draft_tokens") == 0 or options.get("drafter") == "lookup"
+        return ({"draft": None, "head": None} if is_unused else {}) | self.arguments()
+
 
 @dataclasses.dataclass
 class Generation:

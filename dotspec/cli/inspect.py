@@ -81,12 +81,11 @@ def _kind(file: dict[str, Any]) -> str:
 
 
 def _running_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
-    speculation, memory = report["speculation"], report["memory"]
+    speculation = report["speculation"]
+    memory = report["memory"]
     first, *others = speculation["drafters"]
     rows = [("Speculation", f"{first} (the default): {_DRAFTERS[first]}")]
     rows += [("", f"{name}: {_DRAFTERS[name]}") for name in others]
-    if speculation["no_mtp_reason"]:
-        rows.append(("", f"no mtp: {speculation['no_mtp_reason']}"))
     rows.append(("Why", speculation["reason"]))
     parts = ", ".join(f"{name} {size(count)}" for name, count in memory["parts"].items())
     rows += [

@@ -54,7 +54,7 @@ def run(
         request.append({"role": "assistant", "content": argument(continue_final_message)})
         options["continue_final_message"] = True
 
-    with session.load(model, **loading.arguments()) as engine:
+    with session.load(model, **loading.arguments_for(options)) as engine:
         options = session.Defaults(engine, recommended).fill(request, options, seed=session.SEED)
         if as_json:
             with session.showing_prefill(options) as options:

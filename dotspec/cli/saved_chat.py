@@ -9,10 +9,10 @@ from dotspec.inputs import read_text
 from dotspec.inputs.reader import json_fault
 from dotspec.locks import replacing
 
-Messages = list[dict[str, Any]]
+History = list[dict[str, Any]]
 
 
-def read_chat(file: str) -> Messages:
+def read_chat(file: str) -> History:
     """The body of a request is taken too. The engine checks what each message holds."""
     text = read_text(file)
     try:
@@ -25,7 +25,7 @@ def read_chat(file: str) -> Messages:
     return messages
 
 
-def write_chat(file: str, messages: Messages) -> None:
+def write_chat(file: str, messages: History) -> None:
     """A file is replaced only by a conversation that goes on from it. A new one is private."""
     path = Path(file).expanduser()
     if path.exists() and not _goes_on_from(file, messages):
@@ -37,11 +37,11 @@ def write_chat(file: str, messages: Messages) -> None:
         raise RequestError(f"Cannot write {file}: {error.strerror}.") from None
 
 
-def without_system(messages: Messages) -> Messages:
+def without_system(messages: History) -> History:
     return messages[1:] if messages and messages[0]["role"] in ("system", "developer") else messages
 
 
-def _goes_on_from(file: str, messages: Messages) -> bool:
+def _goes_on_from(file: str, messages: History) -> bool:
     if not Path(file).expanduser().is_file():
         return False
     try:

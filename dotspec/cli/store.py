@@ -28,9 +28,14 @@ def pull(model: flags.Model) -> None:
 
 def list_store(as_json: flags.Json = False) -> None:
     """Show the models, conversions, drafters and heads that are stored, with their sizes."""
-    from dotspec.hub import store
+    from dotspec.engine.pairings import PAIRINGS
+    from dotspec.hub import store, stored
 
     items = store.list_items()
+    draft_models = {stored(pairing.drafter) for pairing in PAIRINGS}
+    for item in items:
+        if item.paths[0] in draft_models:
+            item.kind = "drafter"
     if as_json:
         terminal.write_json(
             [{"name": item.name, "kind": item.kind, "bytes": item.size, "path": str(item.paths[0])} for item in items]

@@ -51,7 +51,7 @@ def train_head(
     if report.speedup is None:
         terminal.write("The model's replies were too short to time. Try `dotspec bench` with your own prompts.\n")
     elif report.pays:
-        use = "It is used from now on, with no flag." if out is None else f"Use it with --head {out}"
+        use = _stored_use(model, report) if out is None else f"Use it with --head {out}"
         terminal.write(f"With this head, decoding is {report.speedup:.2f} times as fast. {use}\n")
     else:
         undo = f"remove it with `dotspec rm head:{report.path.stem}`" if out is None else "do without it"
@@ -60,6 +60,17 @@ def train_head(
             f"Run the same command{' without --force' * force} to train it further, or {undo}.\n",
             "bold",
         )
+
+
+def _stored_use(model: str, report: "Report") -> str:
+    from dotspec import hub
+    from dotspec.engine import inspection
+
+    found = inspection.inspect(hub.resolve(model))  # by its path, so that no draft model is downloaded
+    if found["head"] and found["head"]["path"] == str(report.path) and not found["draft"]:
+        return "It is used from now on, with no flag."
+    assert report.path
+    return f"But {found['speculation']['reason']}. To use the new head instead: --head head:{report.path.stem}"
 
 
 def _by_position(report: "Report") -> str:

@@ -16,10 +16,10 @@ from dotspec.hub import conversions, files, heads, ollama
 
 FABLE = Path(__file__).parents[1] / "data" / "fable-q8_0.gguf"
 
-Name = str | os.PathLike[str]
+Source = str | os.PathLike[str]
 
 
-def resolve(model: Name) -> Path:
+def resolve(model: Source) -> Path:
     """The model's file, downloaded or converted first if need be. A local path is returned unchecked."""
     if name := _unprefixed(model, "ollama:"):
         return ollama.model_file(name)
@@ -50,7 +50,7 @@ def fetch(model: str, purpose: str) -> Path:
     return resolve(model)
 
 
-def companion(model: Name) -> Path | None:
+def companion(model: Source) -> Path | None:
     """The MTP side file or Gemma assistant published beside a model, downloaded. None if there is none."""
     if name := _unprefixed(model, "ollama:"):
         return ollama.head_file(name)
@@ -63,7 +63,7 @@ def companion(model: Name) -> Path | None:
     return _download(repository, drafter) if drafter else None
 
 
-def short_name(model: Name) -> str:
+def short_name(model: Source) -> str:
     """What to call a model: OWNER/REPO, Ollama's NAME:TAG, or a file's name without its suffix."""
     if is_hub_name(model):
         return re.split("[:@]", str(model))[1]
@@ -89,7 +89,7 @@ def _unprefixed(model: object, prefix: str) -> str | None:
     return str(model).removeprefix(prefix) if is_name else None
 
 
-def _local_path(model: Name) -> Path:
+def _local_path(model: Source) -> Path:
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ModelError(f"{model!r} is not a model. Give the path of a GGUF file, hf:OWNER/REPO:QUANT, or fable.")
     if os.fspath(model) == "fable" and not os.path.isfile("fable"):

@@ -10,7 +10,7 @@ from typing import Any
 from dotspec.errors import RequestError
 from dotspec.inputs import openai_batch
 from dotspec.inputs.lines import checked_lines, name_of
-from dotspec.inputs.reader import Source, open_records
+from dotspec.inputs.reader import InputFile, open_records
 from dotspec.inputs.record import Record
 from dotspec.inputs.tables import NoHeader
 
@@ -107,7 +107,7 @@ def no_prompts(name: str) -> RequestError:
 
 
 @contextlib.contextmanager
-def _open(path: str, title: str) -> Iterator[Source]:
+def _open(path: str, title: str) -> Iterator[InputFile]:
     try:
         with open_records(path, COLUMNS) as source:
             yield source

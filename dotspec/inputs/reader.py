@@ -22,7 +22,7 @@ _STRUCTURED_KEYS = ("messages", "conversations", "turns", "body")  # these mark 
 
 
 @dataclasses.dataclass
-class Source:
+class InputFile:
     name: str
     kind: str  # "table", "json" or "text"
     records: Iterator[Record]
@@ -32,7 +32,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_records(path: str, needed: Collection[str], sheet: str | None = None) -> Iterator[Source]:
+def open_records(path: str, needed: Collection[str], sheet: str | None = None) -> Iterator[InputFile]:
     """`needed` are the folded titles of which a table's header has at least one. Without, `NoHeader` is raised."""
     name = name_of(path)
     suffix = PurePath(path).suffix.lower()
@@ -53,11 +53,11 @@ def open_records(path: str, needed: Collection[str], sheet: str | None = None) -
             yield _json_or_text(lines, suffix, needed)
 
 
-def _from_table(name: str, table: tables.Table) -> Source:
-    return Source(name, "table", table.records, table.header, table.separator)
+def _from_table(name: str, table: tables.Table) -> InputFile:
+    return InputFile(name, "table", table.records, table.header, table.separator)
 
 
-def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> Source:
+def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> InputFile:
     """JSON also comes on stdin and under other suffixes, and .json and .jsonl are used for each other."""
     top = list(itertools.islice(filter(str.strip, lines), 2))
     try:
@@ -67,10 +67,10 @@ def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> Source:
     is_object = isinstance(first, dict)
     opens_document = isinstance(first, list) or (bool(top) and top[0].strip() in ("[", "{", "[{"))
     if top and (opens_document or (suffix == ".json" and not (is_object and len(top) > 1))):
-        return Source(lines.name, "json", _from_document(lines, needed))
+        return InputFile(lines.name, "json", _from_document(lines, needed))
     if is_object or suffix in JSON_SUFFIXES:
-        return Source(lines.name, "json", _from_lines(lines, are_json=True))
-    return Source(lines.name, "text", _from_lines(lines, are_json=False), lines=lines)
+        return InputFile(lines.name, "json", _from_lines(lines, are_json=True))
+    return InputFile(lines.name, "text", _from_lines(lines, are_json=False), lines=lines)
 
 
 def _from_lines(lines: Lines, *, are_json: bool) -> Iterator[Record]:

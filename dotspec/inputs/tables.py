@@ -21,13 +21,13 @@ SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas a spreadsheet need not have quoted
 _HEADER_ROWS = 20  # the header is among the first so many
 
-Row = tuple[int, list[str]]  # its number, and its cells
+NumberedRow = tuple[int, list[str]]  # its number, and its cells
 
 
 class NoHeader(RequestError):
     """No row has a title that is needed. The caller knows what to advise."""
 
-    def __init__(self, tops: Iterable[list[Row]]) -> None:
+    def __init__(self, tops: Iterable[list[NumberedRow]]) -> None:
         rows = [[cell.strip() for cell in cells if cell.strip()] for top in tops for _, cells in top]
         self.titles = max(rows, key=len, default=[])  # the first of the widest rows
 
@@ -55,7 +55,7 @@ def read_csv(lines: Lines, needed: Collection[str]) -> Table:
         raise NoHeader(top[:1] for top in tops.values())
     separator = min(found, key=lambda each: found[each][0])
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[NumberedRow]:
         return _csv_rows(checked_lines(lines.name, lines), separator, strict=True, name=lines.name)
 
     for _ in rows():  # after a stray quote no row can be trusted, so that is found before any is used
@@ -63,7 +63,7 @@ def read_csv(lines: Lines, needed: Collection[str]) -> Table:
     return _table(f"{lines.name}, line", found[separator], rows(), separator)
 
 
-def _csv_rows(lines: Iterable[str], separator: str, *, strict: bool, name: str = "") -> Iterator[Row]:
+def _csv_rows(lines: Iterable[str], separator: str, *, strict: bool, name: str = "") -> Iterator[NumberedRow]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     number = 1
     try:
@@ -99,7 +99,7 @@ def read_workbook(name: str, file: IO[bytes], needed: Collection[str], sheet: st
     return _table(f"{name}, row", header, _sheet_rows(name, sheets[title]), None)
 
 
-def _sheet_rows(name: str, sheet: Any) -> Iterator[Row]:
+def _sheet_rows(name: str, sheet: Any) -> Iterator[NumberedRow]:
     sheet.reset_dimensions()  # some programs record a wrong size
     try:
         for number, row in enumerate(sheet.iter_rows(), 1):
@@ -134,7 +134,7 @@ def _sheet_cell(cell: Any) -> str:
     return result
 
 
-def _top(rows: Iterator[Row]) -> list[Row]:
+def _top(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
     return list(itertools.islice((row for row in rows if _width(row[1])), _HEADER_ROWS))
 
 
@@ -142,7 +142,7 @@ def _width(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _find_header(top: list[Row], needed: Collection[str]) -> Row | None:
+def _find_header(top: list[NumberedRow], needed: Collection[str]) -> NumberedRow | None:
     """Only narrower rows, such as a title, may stand above it. Otherwise it is data that happens to have the word."""
     widest = 0
     for number, cells in top:
@@ -153,7 +153,7 @@ def _find_header(top: list[Row], needed: Collection[str]) -> Row | None:
     return None
 
 
-def _table(place: str, header: Row, rows: Iterator[Row], separator: str | None) -> Table:
+def _table(place: str, header: NumberedRow, rows: Iterator[NumberedRow], separator: str | None) -> Table:
     """A workbook has no separator. Columns with no title count only where they hold something."""
     start, titles = header
     columns = [Column(position, str(title)) for position, title in enumerate(titles, 1)]

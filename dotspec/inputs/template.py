@@ -10,7 +10,7 @@ from dotspec.inputs.record import Record, as_text, folded
 _SLOT = re.compile(r'\{(\{.*?\})\}|\{([^{}"\n]+)\}', re.DOTALL)
 
 
-class Template:
+class PromptTemplate:
     def __init__(self, text: str) -> None:
         self.text = text
         self.keys = list(dict.fromkeys(folded(slot[2]) for slot in _SLOT.finditer(text) if slot[2]))

@@ -1,4 +1,4 @@
-"""A head's training text on disk: a file for each chat, read only while it is used.
+"""A head's training text on disk: a file for each chat, loaded only while it is used.
 
 The folder is a cache. Deleting it loses no head, and the next run writes new text. The chats may hold the user's own
 documents, so only their owner can read them.

@@ -7,27 +7,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear, rms_norm, silu
 
-from dotspec.gguf_loader import Tensor as Table
+from dotspec.gguf_loader import Tensor as StoredTensor
 from dotspec.train.head_file import EPSILON
 
-Weights = dict[str, Tensor]  # by their names in the file
+Parameters = dict[str, Tensor]  # by their names in the file
 
-KEY, VALUE, FEED_FORWARD = (
-    448,
-    768,
-    1280,
-)  # at most. Wide keys and values gain the most, as they tell rare tokens apart.
+# The largest widths. Wide keys and values gain the most, as they tell rare tokens apart.
+KEY = 448
+VALUE = 768
+FEED_FORWARD = 1280
 # What each query head matches at first: the weight of the token, and of the state before it.
 QUERIES = ((1.0, 1.0), (1.0, 0.4))
 MATCH = 14.0  # the score of a perfect match, at first
-RIDGE, DROPOUT = 0.3, 0.1  # both against learning a small corpus by heart
+RIDGE = 0.3  # this and the next keep the head from overfitting a small corpus
+DROPOUT = 0.1
 
 
 def rms(x: Tensor) -> Tensor:
     return rms_norm(x.float(), x.shape[-1:], eps=EPSILON)
 
 
-def rows_of(table: Table, ids: Tensor) -> Tensor:
+def rows_of(table: StoredTensor, ids: Tensor) -> Tensor:
     """A table stays in its file, as it may hold billions of numbers."""
     distinct, back = ids.unique(return_inverse=True)
     return torch.from_numpy(table.rows(distinct.numpy()))[back]
@@ -39,12 +39,13 @@ class Batch:
     Its *pair* is (x[r], h[r - 1]): the shift by one. From that the head is to guess h[r], and so the token x[r + 1].
     """
 
-    def __init__(self, chats: list[np.ndarray], embedding: Table) -> None:
+    def __init__(self, chats: list[np.ndarray], embedding: StoredTensor) -> None:
         rows = np.concatenate(chats)
         self.tokens, self.taught, self.ids, self.logits, hidden = (
             torch.from_numpy(rows[name].copy()) for name in ("token", "taught", "ids", "logits", "hidden")
         )
-        self.hidden, self.lengths = hidden.float(), [len(chat) for chat in chats]
+        self.hidden = hidden.float()
+        self.lengths = [len(chat) for chat in chats]
         self.chat = torch.repeat_interleave(torch.tensor(self.lengths))
         self.position = torch.cat([torch.arange(length) for length in self.lengths])
         self.embedded = rms(rows_of(embedding, self.tokens))
@@ -63,9 +64,10 @@ class Batch:
 
 
 class Network:
-    def __init__(self, weights: Weights, batch: Batch) -> None:
-        """Reads the batch's true pairs into keys and values."""
-        self.w, self.batch = weights, batch
+    def __init__(self, weights: Parameters, batch: Batch) -> None:
+        """Computes the keys and values of the batch's true pairs."""
+        self.w = weights
+        self.batch = batch
         self.keys = rms(linear(torch.cat([batch.before(batch.pairs), batch.pairs], 1), weights["attn_k"]))
         self.values = linear(batch.pairs, weights["attn_v"])
 
@@ -87,7 +89,8 @@ class Network:
 
     def attend(self, pairs: Tensor, starts: Tensor) -> Tensor:
         """Every draft of a round sees the rows before its start."""
-        batch, width = self.batch, self.keys.shape[1]
+        batch = self.batch
+        width = self.keys.shape[1]
         queries = rms(linear(pairs, self.w["attn_q"]).unflatten(1, (-1, width)))
         queries = queries * self.w["attn_q_norm"].view(-1, width) * width**-0.5
         counts = batch.chat[starts].bincount(minlength=len(batch.lengths)).tolist()
@@ -102,14 +105,17 @@ class Network:
 
 
 @torch.no_grad()
-def initial_weights(batch: Batch) -> Weights:
+def initial_weights(batch: Batch) -> Parameters:
     """A head that already copies from the text, and is the best *linear* guess at the next state.
 
     That is worth minutes of training. Queries and keys start as the same projection, of a pair and of the pair before,
     so that they match where the text repeats itself. Ridge regression then fits the rest.
     """
-    dim, starts = batch.hidden.shape[1], batch.starts
-    key, value, inner = min(KEY, dim // 32 * 32), min(VALUE, dim // 32 * 32), min(FEED_FORWARD, dim // 16 * 32)
+    dim = batch.hidden.shape[1]
+    starts = batch.starts
+    key = min(KEY, dim // 32 * 32)
+    value = min(VALUE, dim // 32 * 32)
+    inner = min(FEED_FORWARD, dim // 16 * 32)
     tokens, states = batch.pairs.split(dim, 1)
 
     def project(from_token: int, from_state: int) -> Tensor:

@@ -21,13 +21,14 @@ SHARES = {
     "task.languages": 5,
     "opening": 13,
 }
-HELD_OUT = 9  # one task in so many, and one of the user's own, is kept for judging the head
+HELD_OUT = 9  # one task in so many, and one of the user's own, is kept for evaluating the head
 OWN_SHARE = 0.7  # of the chats, once the user gives enough prompts or text
-FOLLOW_UP, SYSTEM = 0.15, 0.06  # the chance of each
+FOLLOW_UP_CHANCE = 0.15
+SYSTEM_CHANCE = 0.06
 
 
 @dataclass
-class Task:
+class TrainingTask:
     kind: str  # "ask" for a user's message, "open" for the start of one, "read" for a text to learn as it is
     text: str
     system: str | None = None
@@ -43,28 +44,27 @@ def _read_sections() -> dict[str, list[str]]:
 class Prompts:
     """An endless supply of tasks. Those that are `held_out` come from wordings that training never uses."""
 
-    def __init__(self, own: Sequence[Task] = (), *, held_out: bool = False, seed: int | None = None) -> None:
-        self.random, self.sections = random.Random(seed), _read_sections()
+    def __init__(self, own: Sequence[TrainingTask] = (), *, held_out: bool = False, seed: int | None = None) -> None:
+        self.random = random.Random(seed)
+        self.sections = _read_sections()
         self.earlier: deque[str] = deque(maxlen=32)  # the model's latest replies
         for name in SHARES:
-            self.sections[name] = _side(self.sections[name], held_out)
-        self.own = _side(own, held_out)
-        # A few prompts must not become the whole diet.
+            self.sections[name] = _split(self.sections[name], held_out)
+        self.own = _split(own, held_out)
+        # A few prompts must not make up most of the text.
         self.own_share = OWN_SHARE * min(1, len(own) / 20)
 
     def __iter__(self) -> Prompts:
         return self
 
-    def __next__(self) -> Task:
+    def __next__(self) -> TrainingTask:
         if self.own and self.random.random() < self.own_share:
             index = self.random.randrange(len(self.own))
             return self.own.pop(index) if self.own[index].kind == "read" else self.own[index]  # a text never varies
         (name,) = self.random.choices(list(SHARES), list(SHARES.values()))
-        system, follow_up = (
-            self._choose(section) if self.random.random() < chance else None
-            for section, chance in (("system", SYSTEM), ("follow-up", FOLLOW_UP))
-        )
-        return Task("open" if name == "opening" else "ask", self._choose(name), system, follow_up)
+        system = self._choose("system") if self.random.random() < SYSTEM_CHANCE else None
+        follow_up = self._choose("follow-up") if self.random.random() < FOLLOW_UP_CHANCE else None
+        return TrainingTask("open" if name == "opening" else "ask", self._choose(name), system, follow_up)
 
     def _choose(self, name: str) -> str:
         if name == "earlier":
@@ -73,5 +73,6 @@ class Prompts:
         return re.sub(r"\{([a-z]+)\}", lambda slot: self._choose(slot[1]), choice)
 
 
-def _side(items: Sequence, held_out: bool) -> list:
+def _split(items: Sequence, held_out: bool) -> list:
+    """The held-out part, or the rest."""
     return [item for index, item in enumerate(items) if (index % HELD_OUT == HELD_OUT // 2) == held_out]

@@ -1,4 +1,4 @@
-"""One run of `train_head`: the checks, then turns of writing and training, then the verdict."""
+"""One run of `train_head`: the checks, then turns of writing and training, then timing the head."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import math
 import numbers
 import os
 import shutil
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,17 +26,22 @@ from dotspec.options import whole_number
 from dotspec.train import timing
 from dotspec.train.corpus import Corpus, row_type
 from dotspec.train.head_file import Arrays, read_head, write_head
-from dotspec.train.material import Material, own_tasks
-from dotspec.train.prompts import Prompts, Task
+from dotspec.train.material import Material, checksum, own_tasks
+from dotspec.train.prompts import Prompts, TrainingTask
 from dotspec.train.writing import Writer
 
 DISK_MB = 2000
-EPOCHS = 3  # how often the head is to see each token. Much more, and it learns them by heart.
+EPOCHS = 3  # how often the head is to see each token. With many more it overfits.
 WRITING = 0.7  # the share of the time, until both speeds are known
-FIRST_TURN, HELD_OUT, VERDICT = 0.06, 0.06, 0.06  # shares of a run; the first turn soon leaves a head to fall back on
-HELD_OUT_CHATS, VERDICT_SECONDS = 32, 45  # at most
+# Shares of a run's time.
+FIRST_TURN = 0.06  # short, so that there is soon a head to fall back on
+HELD_OUT = 0.06
+TIMING = 0.06
+MOST_HELD_OUT_CHATS = 32
+MOST_TIMING_SECONDS = 45
 FEWEST_TOKENS = 4096  # that the disk must have room for
-SAVE_SECONDS, REPORT_SECONDS = 120, 1
+SAVE_SECONDS = 120
+REPORT_SECONDS = 1
 PAYS = 1.05  # a smaller speed-up is lost in the noise
 
 
@@ -106,7 +110,7 @@ class _Run:
         engine: Engine,
         out: Path,
         force: bool,
-        own: list[Task],
+        own: list[TrainingTask],
         budget: int,
         seconds: float,
         progress: Callable[[Report], object],
@@ -139,7 +143,7 @@ class _Run:
         folder = text_folder(out)
         dim = engine.model.dim
         self.text = Corpus(folder / "training", dim, fresh.model_weights)
-        self.held_out = Corpus(folder / "held-out", dim, f"{fresh.model_weights} {zlib.crc32(repr(own).encode())}")
+        self.held_out = Corpus(folder / "held-out", dim, f"{fresh.model_weights} {checksum(own)}")
         # A new head learns only what it is given. Held-out chats are left only by a run with the same material.
         if force or (self.weights is None and not self.held_out):
             self.text.clear()
@@ -149,9 +153,9 @@ class _Run:
     def train(self) -> None:
         if not self.held_out:
             held_out = Writer(self.engine, Prompts(self.own, held_out=True, seed=0), greedy=True)
-            self._write(held_out, self.held_out, HELD_OUT * self.seconds, self.budget // 8, HELD_OUT_CHATS)
+            self._write(held_out, self.held_out, HELD_OUT * self.seconds, self.budget // 8, MOST_HELD_OUT_CHATS)
         self.budget -= self.held_out.size
-        end = self.end - min(VERDICT * self.seconds + 2, VERDICT_SECONDS)
+        end = self.end - min(TIMING * self.seconds + 2, MOST_TIMING_SECONDS)
         if self.weights is None:
             self._take_turn(min(FIRST_TURN * self.seconds, end - monotonic()))
         while (left := end - monotonic()) > 0.02 * self.seconds:
@@ -159,7 +163,9 @@ class _Run:
 
     def _take_turn(self, seconds: float) -> None:
         """Write, then train."""
-        card, started, share = self.card, monotonic(), self._writing_share(seconds)
+        card = self.card
+        started = monotonic()
+        share = self._writing_share(seconds)
         try:
             tokens = self._write(self.writer, self.text, share * seconds, self.budget)
         finally:
@@ -181,7 +187,8 @@ class _Run:
 
     def _write(self, writer: Writer, corpus: Corpus, seconds: float, budget: int, chats: int | None = None) -> int:
         """Add to a corpus for so long, or until all of it is new. Returns how many tokens that gave."""
-        started, tokens = monotonic(), 0
+        started = monotonic()
+        tokens = 0
 
         def keep() -> None:
             nonlocal tokens
@@ -212,15 +219,18 @@ class _Run:
         card = self.card
         self.report("training", now=True)
         fitter = Fitter(self.engine.model, self.text, None if afresh else self.weights, card.favourites)
-        # A head that has had more training than this turn adds is moved more gently.
+        # A head that has had more training than this turn adds gets a lower learning rate.
         adding = max(end - monotonic(), 1e-3)
-        gentleness = 1 if afresh else math.sqrt(adding / (card.training_seconds + adding))
+        rate_scale = 1 if afresh else math.sqrt(adding / (card.training_seconds + adding))
 
         def save(unless_worse: bool = True) -> float:
             """Returns how long that took."""
-            began, acceptance = monotonic(), fitter.acceptance(self.held_out)
+            began = monotonic()
+            acceptance = fitter.acceptance(self.held_out)
             if not unless_worse or sum(acceptance) > sum(card.acceptance) - 0.01:
-                self.weights, card.favourites, card.acceptance = fitter.arrays, fitter.favourites.tolist(), acceptance
+                self.weights = fitter.arrays
+                card.favourites = fitter.favourites.tolist()
+                card.acceptance = acceptance
             self._save()
             self.report("training", now=True)
             return monotonic() - began
@@ -230,7 +240,7 @@ class _Run:
         try:
             while (now := monotonic()) < end or not fitter.steps:  # setting up may have taken all of a short turn
                 left = max(end - now, 0) / max(end - begun, 1e-3)
-                card.tokens_trained += fitter.step(gentleness * min(1, 1.3 * left + 0.02))
+                card.tokens_trained += fitter.step(rate_scale * min(1, 1.3 * left + 0.02))
                 card.training_seconds += monotonic() - now
                 self.report("training")
                 if now - saved > SAVE_SECONDS:

@@ -16,7 +16,8 @@ def speedup(engine: Engine, prompts: list[list[int]], deadline: float) -> float 
         started = monotonic()
         if not number:  # compiles and records what the head needs
             engine.generate(prompt, max_tokens=6, drafter="mtp", draft_tokens=2)
-        count, half_time = 0, (monotonic() + deadline) / 2
+        count = 0
+        half_time = (monotonic() + deadline) / 2
         for chunk in engine.stream(prompt, max_tokens=LONGEST, draft_tokens=0, trace=True):
             count += 1
             plain += chunk.round.seconds if chunk.round else 0

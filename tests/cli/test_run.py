@@ -128,7 +128,8 @@ def test_a_long_prefill_shows_its_progress(cli, monkeypatch, more):
 
 
 def test_no_draft_and_no_head_reach_load():
-    assert flags.Loading().arguments() == {}
+    assert flags.Loading().arguments_for({"draft_tokens": 2}) == {}
+    assert flags.Loading(draft="a").arguments_for({"draft_tokens": 0}) == {"draft": "a", "head": None}
     assert flags.Loading(no_draft=True, no_head=True, mtp=False).arguments() == {
         "draft": None,
         "head": None,

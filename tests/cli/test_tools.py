@@ -12,7 +12,8 @@ import pytest
 
 import dotspec
 from dotspec.engine import Engine
-from dotspec.kernels import compiler, tuner
+from dotspec.kernels import tuner
+from dotspec.kernels.kernel import Kernel
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.settings import Reading, Tuning
 from tests.cli.stories import CRAB, FOX, HERON, LYNX, MOLE, ROOT
@@ -30,7 +31,7 @@ def inspect(cli):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_inspect_reads_no_matrix_and_compiles_nothing(cli, monkeypatch, tmp_path, family):
     monkeypatch.delattr(Matrix, "pack")
-    monkeypatch.delattr(compiler.Kernel, "address")
+    monkeypatch.delattr(Kernel, "address")
     status, out, _ = cli("inspect", write_model(tmp_path / "model.gguf", family))
     assert status == 0 and f"{family} model" in out and "Memory" in out
 
@@ -43,7 +44,7 @@ def test_inspect_says_how_a_model_speculates(cli, inspect, tmp_path):
         "reason": "the model has an MTP head",
         "no_mtp_reason": None,
     }
-    assert "no mtp: the file has no MTP head" in cli("inspect", trunk).out
+    assert "the file has no MTP head" in cli("inspect", trunk).out
     assert inspect(trunk, "--draft", side)["speculation"]["default"] == "mtp"
     paired = inspect(trunk, "--draft", trunk)
     assert paired["speculation"]["default"] == "model"

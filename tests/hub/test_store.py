@@ -181,6 +181,13 @@ def test_pull_downloads_what_then_runs_offline(hub, cli):
     assert cli("run", "hf:owner/repo", "Count from 3 to 9.", "--max-tokens", 4).out.startswith("3, 4")
 
 
+def test_a_paired_draft_model_is_listed_as_a_drafter(hub, tmp_path, listed):
+    path = tmp_path / "assets/dotspec/HuggingFaceTB--SmolLM2-135M-Instruct/abc/Q8_0.gguf"
+    path.parent.mkdir(parents=True)
+    path.write_text("GGUF")
+    assert listed() == {"hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0": ("drafter", 4)}
+
+
 def test_heads_are_found_by_shape_listed_with_their_text_and_removed(hub, zoo, cli, listed):
     llama, twin, other = (GGUFFile(path) for path in (zoo.path("llama"), zoo.path("llama", seed=9), zoo.path("window")))
     head = head_path(llama)

@@ -12,7 +12,7 @@ from dotspec.cli import main
 from dotspec.engine.discovery import find_models
 from dotspec.kernels.tape import Backend
 from dotspec.train import head_file, train_head
-from dotspec.train.material import own_tasks
+from dotspec.train.material import checksum, own_tasks
 from dotspec.train.prompts import SHARES, Prompts
 from tests.decoders.steering import outcome
 from tests.decoders.zoo import some_tokens
@@ -184,3 +184,7 @@ def test_held_out_prompts_use_other_wordings_and_every_slot_is_filled():
     assert len(held.own) == 3 and not [task for task in held.own if task in trained.own]
     texts = [next(trained).text for _ in range(20_000)]
     assert len(set(texts)) > 3000 and not [text for text in texts if "{name}" in text or " | " in text]
+
+
+def test_the_checksum_that_names_stored_chats_stays_as_released():
+    assert (checksum([]), checksum(own_tasks(["Why?", "It's"], ["Zoë\n"]))) == (223132457, 873373810)

@@ -20,7 +20,7 @@ from dotspec.models.trained_head import Card
 from dotspec.train import Report, train_head
 from dotspec.train.corpus import Corpus, row_type
 from dotspec.train.head_file import read_head, write_head
-from dotspec.train.prompts import Prompts, Task
+from dotspec.train.prompts import Prompts, TrainingTask
 from dotspec.train.writing import Writer
 from tests.decoders.zoo import some_tokens
 from tests.fixtures.comparing import INT8_LIMIT, error
@@ -61,9 +61,12 @@ def test_the_torch_head_and_the_engines_agree_at_every_depth(tmp_path, monkeypat
 
 def test_written_chats_hold_the_engines_own_states_and_choices():
     with dotspec.load("fable", threads=1) as engine:
-        tasks = [Task("ask", "Count from 3 to 9.", follow_up="Count from 1 to 4."), Task("open", "Tell")]
+        tasks = [
+            TrainingTask("ask", "Count from 3 to 9.", follow_up="Count from 1 to 4."),
+            TrainingTask("open", "Tell"),
+        ]
         prompts = Prompts()
-        prompts.own, prompts.own_share = [*tasks, Task("read", "Mira was a fox. " * 20)], 1
+        prompts.own, prompts.own_share = [*tasks, TrainingTask("read", "Mira was a fox. " * 20)], 1
         writer = Writer(engine, prompts)
         list(writer.write(8))
         chats = writer.take()
@@ -81,7 +84,10 @@ def test_a_head_learns_and_its_stated_acceptance_is_the_engines(tmp_path):
         text, held_out = (Corpus(tmp_path / name, engine.model.dim, "") for name in ("text", "held"))
         for corpus, count, greedy in (text, 60, False), (held_out, 6, True):
             prompts = Prompts(seed=count)
-            prompts.own, prompts.own_share = [Task("ask", f"Tell me a story about {name}.") for name in HEROES], 1
+            prompts.own, prompts.own_share = (
+                [TrainingTask("ask", f"Tell me a story about {name}.") for name in HEROES],
+                1,
+            )
             list((writer := Writer(engine, prompts, greedy)).write(count))
             for chat in writer.take():
                 corpus.add(chat, 1 << 30)

@@ -18,7 +18,7 @@ from dotspec.cli.batch.rows import Recipe
 from dotspec.errors import DotspecError, RequestError
 from dotspec.inputs.reader import UNSUPPORTED
 from dotspec.inputs.record import folded
-from dotspec.inputs.template import Template
+from dotspec.inputs.template import PromptTemplate
 from dotspec.locks import exclusive
 from dotspec.options import Options
 
@@ -50,9 +50,9 @@ def batch(
     generation: flags.Generation,
 ) -> None:
     """Answer each row of a table or file of prompts. The same command goes on after a stop, or after an edit."""
-    template = None if prompt is None else Template(text_or_file(prompt) or "")
+    template = None if prompt is None else PromptTemplate(text_or_file(prompt) or "")
     recipe = Recipe(template, [folded(name) for name in option_column or ()], raw, chatting, generation.options())
-    arguments = loading.arguments()
+    arguments = loading.arguments_for(recipe.options)
     path = _checked_output(out, file)
     is_table = path.suffix.lower() in table.SUFFIXES
     journal_path = path.with_suffix(".journal.jsonl") if is_table else path

@@ -15,10 +15,10 @@ from dotspec.errors import RequestError
 from dotspec.inputs import prompts
 from dotspec.inputs.lines import name_of
 from dotspec.inputs.prompts import Question, quoted
-from dotspec.inputs.reader import Source, open_records
+from dotspec.inputs.reader import InputFile, open_records
 from dotspec.inputs.record import Record, folded
 from dotspec.inputs.tables import NoHeader
-from dotspec.inputs.template import Template
+from dotspec.inputs.template import PromptTemplate
 
 _ID_KEYS = ("custom_id", "question_id", "id")
 
@@ -37,14 +37,14 @@ class Row:
 class Recipe:
     """What the flags say about making a request from a record."""
 
-    template: Template | None
+    template: PromptTemplate | None
     option_columns: list[str]  # folded
     raw: bool
     chatting: flags.Chatting
     options: dict[str, Any]
 
     @contextlib.contextmanager
-    def open(self, path: str, sheet: str | None) -> Iterator[tuple[Source, Iterator[Row]]]:
+    def open(self, path: str, sheet: str | None) -> Iterator[tuple[InputFile, Iterator[Row]]]:
         """Says how the file is read. What is ambiguous about it is refused now, before the model loads."""
         if unknown := set(self.option_columns) - _option_names():
             raise RequestError(f"--option-column names {quoted(sorted(unknown))}, which is not an option.")
@@ -70,7 +70,7 @@ class Recipe:
             f"--prompt 'Answer: {{{titles[-1][:60]}}}'. If not, add a header."
         )
 
-    def _check_header(self, source: Source) -> None:
+    def _check_header(self, source: InputFile) -> None:
         titles = [column.title.strip() for column in source.header]
         counts = Counter(map(folded, titles))
         if self.template:
@@ -95,7 +95,7 @@ class Recipe:
             return True
         return not self.template and name in _option_names() and (not in_table or "_" in name)
 
-    def _rows(self, source: Source, records: Iterator[Record]) -> Iterator[Row]:
+    def _rows(self, source: InputFile, records: Iterator[Record]) -> Iterator[Row]:
         described: set[tuple[str, str]] = set()
         for record in records:
             fields = record.fields()
@@ -178,7 +178,7 @@ def _parsed(cell: str) -> Any:
         return cell if cell.strip() else None
 
 
-def _describe(source: Source, roles: dict[str, str]) -> str:
+def _describe(source: InputFile, roles: dict[str, str]) -> str:
     if source.kind == "text":
         return "each line is a prompt."
     phrases = {
