@@ -24,7 +24,7 @@ def tuning(setup: Setup) -> Iterator[Row]:
             model, chosen, started = engine.model, [], perf_counter()
             for _ in range(TUNINGS):
                 tuner.forget()
-                tuner.tune(model.backend, list(model.weights.matrices.values()), 1 << 33)
+                tuner.tune(model.backend, list(model.weights.matrices.values()))
                 chosen.append(model.backend.tuning)
             each = (perf_counter() - started) / TUNINGS
             for rows in (1, tuner.MORE_ROWS):

@@ -87,8 +87,8 @@ def _show(result: dict[str, Any]) -> None:
     tuning = result["tuning"]
     origin = "timed here; --retune does it again" if tuning["timed"] else "defaults: a small model, or a busy machine"
     rows = [[name.replace("_", " "), *map(str, tuning[name].values())] for name in ("one_row", "more_rows")]
-    header = ["pass", "streams", "bytes ahead", "prefetches", "task bytes", "huge pages"]
-    _section(f"Reading memory ({origin})", header, [[*row, "yes" if tuning["huge_pages"] else "no"] for row in rows])
+    header = ["pass", "streams", "bytes ahead", "prefetches", "task bytes"]
+    _section(f"Reading memory ({origin})", header, rows)
 
     differing = ", ".join(name for name, mode in modes.items() if not mode["matched"])
     verdict = f"Tokens DIFFERED from plain decoding in: {differing}" if differing else "Tokens matched in every mode"

@@ -16,8 +16,10 @@ from dotspec.engine.prefix_cache import PrefixCache
 from dotspec.engine.scheduler import Scheduler
 from dotspec.engine.wiring import Source, WiredModels
 from dotspec.errors import ModelError, RequestError
+from dotspec.kernels import attention
+from dotspec.kernels.kernel import Kernel, start_compiling
 from dotspec.kernels.matrix import Matrix, load_matrices, resident
-from dotspec.kernels.tape import Backend
+from dotspec.kernels.tape import Backend, KernelList
 from dotspec.kernels.tuner import tune
 from dotspec.options import whole_number
 
@@ -75,10 +77,18 @@ def load(
     if not isinstance(cache_dir, str | os.PathLike | None) or cache_dir == "":
         raise RequestError(f"cache_dir must be the path of a folder, not {cache_dir!r}.")
 
-    wired = find_models(model, draft, head, mtp, Backend(threads, compiled=backend == "numba"))
+    compiled = backend == "numba"
+    if compiled and str(model).startswith("hf:"):  # these take longest, and need not wait for the download
+        start_compiling(attention.KERNELS, threads)
+    wired = find_models(model, draft, head, mtp, Backend(threads, compiled))
     wired.model.context = context or wired.model.context
     disk = None if cache_dir is None else _disk_cache(wired, cache_dir, disk_bytes)
+    kernels = _needed_kernels(wired) if compiled else []
+    start_compiling(kernels, threads)
     _read_weights(wired, progress)
+    for kernel in sorted(kernels, key=lambda kernel: type(kernel) is Kernel):  # first those that are left to us
+        _ = kernel.address
+    tune(wired.model.backend, wired.matrices)
 
     free = free_memory()
     if cache_bytes is None:  # a quarter of its own, and a quarter of the sequences' while they do not need it
@@ -96,6 +106,15 @@ def _disk_cache(wired: WiredModels, folder: Source, budget: int) -> DiskCache:
     return DiskCache(Path(os.path.expanduser(folder)).absolute(), budget, key)
 
 
+def _needed_kernels(wired: WiredModels) -> list[Kernel]:
+    """Those of a pass. A head seldom needs others, and they are compiled when it does."""
+    tape = KernelList(wired.model.backend)
+    for model in filter(None, (wired.model, wired.draft_model)):
+        hidden = model.trunk(tape, *(tape.empty(*array.shape) for array in model.embed([0])))
+        model.output.record(tape, hidden)
+    return [*tape.kernels.values(), *(attention.KERNELS if tape.backend.threads > 1 else ())]
+
+
 def _read_weights(wired: WiredModels, progress: Progress | None) -> None:
     total = sum(weights.file.size for weights in wired.weights)
     done = 0
@@ -107,7 +126,6 @@ def _read_weights(wired: WiredModels, progress: Progress | None) -> None:
             progress(done, total)
 
     advance(0)
-    tune(wired.model.backend, wired.matrices, free_memory())
     memory = free_memory()
     in_memory = resident(wired.matrices, memory)
     if len(in_memory) < len(wired.matrices):

@@ -310,6 +310,9 @@ def _gather(task: int, tasks: int, out: Rows, strands: Floats, sinks: Floats) ->
         softmax.write_out(row(out, query), sums, running, out.width)
 
 
+KERNELS = _attend, _remember, _gather  # every model needs them, `_gather` only after its prompt
+
+
 def attend(
     tape: Tape,
     q: np.ndarray,
@@ -342,6 +345,4 @@ def attend(
     )
     if splits > 1:
         tape.add(_gather, tape.tasks(4 * out.size, rows * heads), out, strands, sinks)
-    elif threads > 1 and tape.backend.compiled:
-        _ = _gather.address  # compile it with the prompt's kernels, or the first reply would stall after one token
     return out

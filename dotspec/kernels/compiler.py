@@ -10,7 +10,7 @@ import numba
 from numba import types
 
 from dotspec.errors import DotspecError
-from dotspec.kernels import cache
+from dotspec.kernels import cache, workers
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.shelter import sheltered
 from dotspec.kernels.simd import WORDS
@@ -44,6 +44,7 @@ def machine_code(name: str, module: Callable[[], Any]) -> int:
 def _load(name: str, module: Callable[[], Any]) -> None:
     with _lock:
         if name not in _loaded:
+            workers.wait_for(name)
             code = cache.read(name)
             if code is None:
                 on_compile(name)
@@ -53,6 +54,16 @@ def _load(name: str, module: Callable[[], Any]) -> None:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _loaded[name] = engine.get_function_address(f"dotspec_{name}"), engine
+
+
+def compile_ahead(functions: dict[str, Any], processes: int) -> None:
+    """Have other processes compile the kernels, given by name, that are not at hand."""
+    at_hand = _loaded.keys() | workers.assigned.keys()
+    missing = {name: each for name, each in functions.items() if name not in at_hand and cache.read(name) is None}
+    if missing and workers.can_start():
+        for name in missing:
+            on_compile(name)
+        workers.start(missing, processes)
 
 
 def to_llvm(name: str, entry: Callable[..., None]) -> Any:

@@ -6,14 +6,14 @@ say how each argument is laid out as 64-bit words, so that the thread pool can c
 
 import inspect
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dotspec.kernels.compiler import machine_code, to_llvm
+from dotspec.kernels.compiler import compile_ahead, machine_code, to_llvm
 from dotspec.kernels.simd import BYTES, FLOATS, WORDS, Builder, Floats, Value, f32, i8, i32, i64, jit, leaf, read
 
 
@@ -108,6 +108,12 @@ class Kernel:
     @property
     def address(self) -> int:
         return machine_code(self.name, self.module)
+
+
+def start_compiling(kernels: Iterable[Kernel], cores: int) -> None:
+    """With several cores, compile kernels in other processes. Generated ones, which are quick, are left to this one."""
+    if cores > 1:
+        compile_ahead({each.name: each.function for each in kernels if type(each) is Kernel}, cores)
 
 
 def kernel(twin: Callable[..., None]) -> Callable[[Callable[..., None]], Kernel]:

@@ -104,7 +104,7 @@ def load_matrices(backend: Backend, matrices: Sequence[Matrix], advance: Callabl
             advance(matrix.raw.size)
         return
     sizes = [-(-matrix.count * matrix.size // 64) * 64 for matrix in matrices]
-    memory = aligned_zeros((sum(sizes),), np.uint8, backend.tuning.huge_pages)
+    memory = aligned_zeros((sum(sizes),), np.uint8)
     for matrix, size in zip(matrices, sizes, strict=True):
         matrix.packed, memory = memory[: matrix.count * matrix.size].reshape(matrix.count, -1), memory[size:]
         for index, target in enumerate(matrix.packed):

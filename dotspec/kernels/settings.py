@@ -19,7 +19,6 @@ MANY_ROWS, FOR_MANY_ROWS = 32, Reading(task_bytes=4 << 20)
 class Tuning(NamedTuple):
     one_row: Reading = Reading()  # bound by memory alone
     more_rows: Reading = Reading()  # where reading has to overlap with arithmetic
-    huge_pages: bool = True
     timed: bool = False  # on this machine; if not, these are the defaults
 
     def reading(self, rows: int) -> Reading:

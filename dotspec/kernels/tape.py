@@ -28,7 +28,7 @@ from dotspec.kernels.spans import Span, Spans
 from dotspec.kernels.threads import COLUMNS, JOINED, STAGE, Pool
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32, huge_pages: bool = True) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     """Zeros that start on a cache line.
 
     Large arrays are mapped, so they take no memory until written, and give it all back when dropped: malloc would keep
@@ -45,7 +45,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32, huge_pages: b
         raise MemoryError(f"Cannot map {size:,} bytes: {error}") from None
     if size >= 1 << 22:
         with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(mapping, dtype).reshape(shape)
 
 
@@ -156,6 +156,17 @@ class Tape:
             self._kept.append(program)
             self._steps.append(functools.partial(self.backend.pool.run, program.ctypes.data))
             self._calls, self._in_use = [], []
+
+
+class KernelList(Tape):
+    """A tape that only notes which kernels are called, and so compiles none."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend, sequences=1)
+        self.kernels: dict[str, Kernel] = {}
+
+    def add(self, kernel: Kernel, tasks: int, *arguments: Any, joined: bool = False) -> None:
+        self.kernels[kernel.name] = kernel
 
 
 class Recorded:

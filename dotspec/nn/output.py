@@ -23,12 +23,15 @@ BAND = 4096  # consecutive token ids that can be scored on their own
 class Output:
     def __init__(self, backend: Backend, matrix: Matrix, favourites: Sequence[int] = ()) -> None:
         self.backend, self.matrix, self.favourites = backend, matrix, favourites
-        self._whole = Recorded(backend, functools.partial(_first_logits, matrix, matrix.rows))
+        self._whole = Recorded(backend, self.record)
         self._jobs = np.zeros((matrix.rows // BAND + JOB_ROWS, 3), np.int64)
         self._by_band = Recorded(backend, functools.partial(_band_logits, matrix, self._jobs))
 
     def __call__(self, hidden: np.ndarray) -> np.ndarray:
         return self._whole(hidden)
+
+    def record(self, tape: Tape, hidden: np.ndarray) -> np.ndarray:
+        return _first_logits(self.matrix, self.matrix.rows, tape, hidden)
 
     def score_bands(self, hidden: np.ndarray, bands: list[int]) -> np.ndarray:
         """Row i's logits for band `bands[i]`, which ascend. Bands go through the same matmul as experts do."""

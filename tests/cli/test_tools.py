@@ -94,7 +94,7 @@ def test_bench_samples_under_one_seed_and_needs_no_template(cli, tmp_path):
 def test_bench_shows_the_tuning_and_can_time_it_again(cli, monkeypatch, flags, calls):
     def tune(backend, *_):
         seen.append("tune")
-        backend.tuning = Tuning(Reading(3, 512, 1, 1 << 18), Reading(1, 8192, 2, 1 << 22), huge_pages=False, timed=True)
+        backend.tuning = Tuning(Reading(3, 512, 1, 1 << 18), Reading(1, 8192, 2, 1 << 22), timed=True)
 
     seen = []
     monkeypatch.setattr("dotspec.engine.loading.tune", tune)
@@ -102,7 +102,7 @@ def test_bench_shows_the_tuning_and_can_time_it_again(cli, monkeypatch, flags, c
     status, out, _ = cli("bench", "fable", "--max-tokens", 2, *flags)
     table = " ".join(out.split("Reading memory (timed here")[1].split())
     assert status == 0 and seen == calls
-    assert "one row 3 512 1 262144 no more rows 1 8192 2 4194304 no" in table
+    assert "one row 3 512 1 262144 more rows 1 8192 2 4194304" in table
 
 
 def test_bench_fails_when_tokens_differ(cli, monkeypatch):

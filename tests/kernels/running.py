@@ -3,8 +3,12 @@
 import functools
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
+from dotspec.gguf_loader import Tensor
+from dotspec.kernels.matrix import Matrix, load_matrices
 from dotspec.kernels.tape import Backend, Recorded
+from tests.fixtures.random_blocks import random_blocks
 
 
 @functools.cache
@@ -18,6 +22,14 @@ TWINS = Backend(compiled=False)
 def run(backend, function, *arrays, spans=()):
     """The result of `function(tape, *arrays)`."""
     return Recorded(backend, function)(*arrays, spans=spans)
+
+
+def matrix_of(quant, *shape, data=None, packed=True):
+    data = random_blocks(quant, shape, np.random.default_rng(shape)) if data is None else data
+    matrix = Matrix(Tensor("weights", Type[quant], shape, data))
+    if packed:
+        load_matrices(compiled(2), [matrix], lambda size: None)
+    return matrix
 
 
 def normal(*shape, seed=0):

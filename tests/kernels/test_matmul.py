@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from dotspec.gguf_loader import Tensor
 from dotspec.kernels import tuner
 from dotspec.kernels.formats import FORMATS
 from dotspec.kernels.matmul import make_jobs, matmul
-from dotspec.kernels.matrix import Matrix, load_matrices
 from dotspec.kernels.settings import Reading
-from tests.fixtures.synthetic_gguf import QUANTS, random_blocks
-from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, normal, run
+from tests.fixtures.synthetic_gguf import QUANTS
+from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, matrix_of, normal, run
 
 NATIVE = [kind.name for kind in FORMATS]
 # Where a block's float16 scales are, if not at byte 0 alone.
@@ -29,14 +27,6 @@ SCALES = {
 
 def block_size(quant):
     return gguf.GGML_QUANT_SIZES[Type[quant]][0]
-
-
-def matrix_of(quant, *shape, data=None, packed=True):
-    data = random_blocks(quant, shape, np.random.default_rng(shape)) if data is None else data
-    matrix = Matrix(Tensor("weights", Type[quant], shape, data))
-    if packed:
-        load_matrices(compiled(2), [matrix], lambda size: None)
-    return matrix
 
 
 def times(backend, x, matrix, width=None, **routing):

@@ -129,3 +129,19 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
 def test_the_numpy_backend_compiles_nothing(tmp_path):
     code = "import dotspec; print(dotspec.load('fable', backend='numpy').generate('Mira', max_tokens=3).tokens)"
     assert output("-c", code, DOTSPEC_CACHE=str(tmp_path)) and not list(tmp_path.iterdir())
+
+
+WITH_WORKERS = """
+from dotspec.kernels import compiler, elementwise, workers
+from dotspec.kernels.kernel import start_compiling
+compiler.on_compile = print
+start_compiling([elementwise._rms_norm, elementwise._turns], 2)
+first, second = workers.assigned["rms_norm"], workers.assigned["turns"]
+second.kill()
+print("needed", elementwise._rms_norm.address > 0, elementwise._turns.address > 0, first.wait())
+"""
+
+
+def test_workers_compile_ahead_and_what_one_does_not_deliver_is_compiled_here(tmp_path):
+    lines = output("-c", WITH_WORKERS, DOTSPEC_CACHE=str(tmp_path)).splitlines()
+    assert lines == ["rms_norm", "turns", "turns", "needed True True 0"]

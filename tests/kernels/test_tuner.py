@@ -11,32 +11,34 @@ from dotspec.kernels.formats import FORMATS
 from dotspec.kernels.matrix import resident
 from dotspec.kernels.settings import Reading, Tuning
 from dotspec.kernels.tape import Backend
-from tests.kernels.running import compiled
+from tests.kernels.running import compiled, matrix_of
 
 MB = 1 << 20
 QUICKEST = {1: Reading(4, 1024, 1, 4 * MB), 4: Reading(1, 4096, 3, MB // 4)}
 
 
-def weights(megabytes, count=1):
-    return SimpleNamespace(format=FORMATS[Type.Q8_0], count=count, size=megabytes * MB // count)
+def weights(megabytes, count=1, packed=True):
+    size = megabytes * MB // count
+    return SimpleNamespace(format=FORMATS[Type.Q8_0], columns=64, count=count, size=size, packed=packed or None)
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """One that drifts, stalls, and dislikes huge pages."""
+    """One that drifts and stalls."""
     machine = SimpleNamespace(share=1.0, timings=0, tunings=0)
 
-    def seconds(self, reading, rows, huge_pages=True):
+    def seconds(self, reading, rows):
         machine.timings += 1
         misses = sum(ours != best for ours, best in zip(reading, QUICKEST[rows], strict=True))
         drift, stall = 1 + machine.timings / 500, 1 if machine.timings % 211 else 10
-        return (1 + 0.3 * misses + 0.2 * huge_pages) * drift * stall
+        return (1 + 0.3 * misses) * drift * stall
 
-    def tuned(megabytes=1000, memory=8000 * MB, threads=2):
-        tuner.tune(backend := Backend(threads), [weights(megabytes)], memory)
+    def tuned(megabytes=1000, packed=True, threads=2):
+        tuner.tune(backend := Backend(threads), [weights(megabytes, packed=packed)])
         return backend.tuning
 
     monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    monkeypatch.setattr(tuner.Trial, "__init__", lambda self, backend, matrices: setattr(self, "backend", backend))
     monkeypatch.setattr(tuner.Trial, "seconds", seconds)
     monkeypatch.setattr(tuner, "HEAT_SECONDS", 0)
     monkeypatch.setattr(tuner, "_share_of_cores", lambda threads: lambda: machine.share)
@@ -46,7 +48,7 @@ def machine(monkeypatch, tmp_path):
 
 
 def test_the_quickest_settings_are_found_once_and_kept(machine):
-    assert machine.tuned() == machine.tuned() == Tuning(QUICKEST[1], QUICKEST[4], huge_pages=False, timed=True)
+    assert machine.tuned() == machine.tuned() == Tuning(QUICKEST[1], QUICKEST[4], timed=True)
     assert machine.tunings == 1
 
 
@@ -71,15 +73,19 @@ def test_a_busy_moment_fixes_nothing(machine, monkeypatch):
     assert machine.tuned().timed
 
 
-def test_small_models_and_full_machines_keep_the_defaults(machine):
-    assert machine.tuned(megabytes=100) == machine.tuned(memory=200 * MB) == Tuning() and not machine.timings
+def test_small_models_and_weights_in_the_file_keep_the_defaults(machine):
+    assert machine.tuned(megabytes=100) == machine.tuned(packed=False) == Tuning() and not machine.timings
 
 
-def test_a_real_trial_stays_within_its_memory():
-    trial = tuner.Trial(compiled(2), FORMATS[Type.Q8_0], 32 * MB)
-    for rows in (1, 4, 1):
-        assert trial.seconds(Reading(), rows) > 0
-        assert all(len(matrix.packed) == matrix.size for matrix in trial.matrices)
+@pytest.mark.parametrize("piece", [1, 10_000, 1 << 20])
+def test_a_real_trial_stays_within_the_weights(monkeypatch, piece):
+    monkeypatch.setattr(tuner, "PIECE", piece)
+    matrices = [matrix_of("Q8_0", *shape, 64) for shape in [(3,), (500,), (3, 200)]]
+    trial = tuner.Trial(compiled(2), matrices)
+    for _ in range(100):
+        assert trial.seconds(Reading(), 4) > 0
+        offsets = [(trial.piece.addresses[0] - matrix.packed.ctypes.data, matrix.packed.size) for matrix in matrices]
+        assert any(0 <= offset <= size - trial.piece.size for offset, size in offsets)
 
 
 @pytest.mark.parametrize(("memory", "kept"), [(1600, 1240), (1300, 1120), (0, 0)])
