@@ -15,12 +15,14 @@ from dotspec.gguf_loader import split_names
 from dotspec.hub import conversions, files, heads, ollama
 
 FABLE = Path(__file__).parents[1] / "data" / "fable-q8_0.gguf"
+# As other programs take them: hf.co/OWNER/REPO:QUANT, OWNER/REPO, or NAME:TAG.
+_BARE_NAME = re.compile(r"(?!.*\.gguf$)((hf\.co/)?(?P<repository>\w[\w.-]*/\w[\w.:-]*)|\w[\w.:-]*)", re.ASCII)
 
 Source = str | os.PathLike[str]
 
 
 def resolve(model: Source) -> Path:
-    """The model's file, downloaded or converted first if need be. A local path is returned unchecked."""
+    """The model's file, downloaded or converted first if need be. A local file is not opened."""
     if name := _unprefixed(model, "ollama:"):
         return ollama.model_file(name)
     if name := _unprefixed(model, heads.PREFIX):
@@ -94,9 +96,16 @@ def _local_path(model: Source) -> Path:
         raise ModelError(f"{model!r} is not a model. Give the path of a GGUF file, hf:OWNER/REPO:QUANT, or fable.")
     if os.fspath(model) == "fable" and not os.path.isfile("fable"):
         return FABLE
+    path = Path(os.path.expanduser(model))
     if re.match("https?://", str(model)):
         raise ModelError(f"{model} is a web address. Download the file first, or write hf:OWNER/REPO:QUANT.")
-    return Path(os.path.expanduser(model))
+    if match := None if os.path.lexists(path) else _BARE_NAME.fullmatch(str(model)):
+        meant = f"hf:{match['repository']}" if match["repository"] else f"ollama:{model}"
+        raise ModelError(
+            f"{model} does not exist. Did you mean {meant}? "
+            "A model is the path of a GGUF file, hf:OWNER/REPO:QUANT, ollama:NAME:TAG, or fable."
+        )
+    return path
 
 
 def _choose(repository: Repository, wanted: str) -> str:

@@ -136,7 +136,7 @@ def test_a_table_comes_back_with_its_columns_and_inert_answers(batch, asked, out
     status, _, err = batch(
         lines, "--prompt", '{comment} {{a}} {"b": {"c": 1}}', name="in.csv", out=out.with_suffix(suffix)
     )
-    assert status == 1 and 'line 3: It has nothing under "comment"' in err and '"temperature"' in err
+    assert status == 1 and 'line 3: It has nothing under "comment"' in err and 'not see "", "Temperature"' in err
     assert table(out.with_suffix(suffix)) == [
         ["", "ID", "Comment", "Temperature", "answer", "answer_2", "finish_reason_2"],
         ["0", "0001", "=1+{x}", "38", "+1", "'" * (suffix != ".xlsx") + '=1+{x} {a} {"b": {"c": 1}}', "stop"],
@@ -183,10 +183,15 @@ def test_what_is_ambiguous_is_refused_before_the_model_loads(batch, out, header,
     assert status == 1 and cause in err and not out.exists()
 
 
+def test_a_bad_flag_is_one_error_and_not_one_for_each_row(batch):
+    status, _, err = batch(GOOD, "--drafter", "model")
+    assert status == 1 and err.count("Error") == 1 and "Answering" not in err
+
+
 def test_a_column_is_an_option_only_if_it_cannot_be_data_or_is_named(batch, asked):
     lines = [b"prompt,Temperature,top_k", b"a,0.5,3"]
     assert (
-        'options come from "temperature", "top_k"' in batch(lines, "--option-column", "temperature", name="a.csv").err
+        'options come from "Temperature", "top_k"' in batch(lines, "--option-column", "temperature", name="a.csv").err
     )
     batch(lines, "--prompt", "{prompt}", name="a.csv")
     assert [options for _, options in asked] == [{"seed": 0, "temperature": 0.5, "top_k": 3}, {"seed": 0}]

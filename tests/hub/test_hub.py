@@ -31,6 +31,14 @@ def test_local_names(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("name", "meant"), [("llama3.2:1b", "ollama:llama3.2:1b"), ("a/b", "hf:a/b"), ("hf.co/a/b:Q8_0", "hf:a/b:Q8_0")]
+)
+def test_another_programs_name_is_pointed_to_ours(name, meant):
+    with pytest.raises(ModelError, match=f"Did you mean {meant}"):
+        resolve(name)
+
+
+@pytest.mark.parametrize(
     "name", ["", None, "hf:", "hf:repo", "hf:a/b/c", "hf:../x:Q8_0", "hf:a/b@../c", "https://hub.invalid/m.gguf"]
 )
 def test_malformed_names(hub, name):

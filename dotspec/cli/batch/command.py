@@ -65,6 +65,7 @@ def batch(
             table.claim(path, journal_path)
         journal = stack.enter_context(contextlib.closing(Journal(journal_path, rows, unique_ids=not is_table)))
         engine = stack.enter_context(session.load(model, **arguments))
+        engine.stream("Hi", **recipe.options).close()  # checks the flags once, and runs nothing
         defaults = session.Defaults(engine, recommended)
         try:
             with journal.started(_model_digest(engine, arguments, recommended)):

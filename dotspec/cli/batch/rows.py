@@ -65,9 +65,10 @@ class Recipe:
             return prompts.no_prompts(name)
         if self.template:
             return RequestError(f"{name} has no column {quoted(self.template.keys)}. It starts with {quoted(titles)}.")
+        example = titles[-1][:60] if len(titles) <= 2 else "COLUMN"
         return RequestError(
             f'{name} has no column "prompt". It starts with {quoted(titles)}. If that is its header, say what to ask: '
-            f"--prompt 'Answer: {{{titles[-1][:60]}}}'. If not, add a header."
+            f"--prompt 'Answer: {{{example}}}'. If not, add a header."
         )
 
     def _check_header(self, source: InputFile) -> None:
@@ -107,7 +108,7 @@ class Recipe:
                 row.fault = str(error)
             else:
                 if news := {key: role for key, role in roles.items() if (key, role) not in described}:
-                    terminal.note(f"{record.where if described else source.name}: {_describe(source, news)}")
+                    terminal.note(f"{record.where if described else source.name}: {_describe(source, record, news)}")
                     described.update(news.items())
             yield row
 
@@ -178,7 +179,7 @@ def _parsed(cell: str) -> Any:
         return cell if cell.strip() else None
 
 
-def _describe(source: InputFile, roles: dict[str, str]) -> str:
+def _describe(source: InputFile, record: Record, roles: dict[str, str]) -> str:
     if source.kind == "text":
         return "each line is a prompt."
     phrases = {
@@ -187,5 +188,6 @@ def _describe(source: InputFile, roles: dict[str, str]) -> str:
         "option": "options come from {}",
         "data": "the model does not see {}",
     }
-    keys = {role: [key for key in roles if roles[key] == role] for role in phrases}
+    titles = {folded(column.title): column.title.strip() for column in record.cells if column.position}
+    keys = {role: [titles.get(key, key) for key in roles if roles[key] == role] for role in phrases}
     return "; ".join(phrases[role].format(quoted(keys[role])) for role in phrases if keys[role]) + "."
