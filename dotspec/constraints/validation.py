@@ -63,10 +63,10 @@ def _check_reply(schema: Any, rules: CallRules | None, reply: Completion) -> Any
     if schema is None:
         return None
     _validate(f"The answer{ended}", schema, reply.text)
-    if not hasattr(schema, "model_validate_json"):
-        return json.loads(reply.text)
     try:
-        return schema.model_validate_json(reply.text)
+        return getattr(schema, "model_validate_json", json.loads)(reply.text)
+    except RecursionError:
+        raise SchemaError(f"The answer{ended} is nested too deeply for Python to read.", reply.text) from None
     except ValueError as error:  # pydantic's ValidationError, from a validator that no schema can express
         raise SchemaError(f"The answer{ended} does not fit its class. {error}", reply.text) from error
 
@@ -122,10 +122,10 @@ class _Helpers:
     """A slow check holds up no other, which starts a helper of its own. They start one at a time, so few do."""
 
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
         self._idle: list[_Helper] = []
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
         self._taking = threading.Lock()
 
     def ask(self, schema: str, text: str) -> tuple[str, str]:
@@ -152,7 +152,7 @@ class _Helpers:
         with self._taking:
             while self._idle:
                 helper = self._idle.pop()
-                if helper.process.poll() is None:
+                if helper.process.poll() is None:  # to a forked child, its parent's helpers count as ended
                     return helper
                 helper.close()
             return _Helper()
@@ -161,4 +161,4 @@ class _Helpers:
 _helpers = _Helpers()
 atexit.register(_helpers.close)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.forget)  # the helpers stay the parent's
+    os.register_at_fork(after_in_child=_helpers.renew_lock)

@@ -12,6 +12,7 @@ import faulthandler
 import functools
 import json
 import math
+import os
 import re
 import signal
 import sys
@@ -61,6 +62,8 @@ def _serve() -> None:
         faulthandler.dump_traceback_later(seconds, exit=True)  # its watchdog needs no GIL
         try:
             answer = _judge(schema, text)
+        except MemoryError:
+            os._exit(1)  # the next check needs a fresh process
         except Exception as error:  # a malformed keyword, or a reference to nothing or to itself
             answer = "unchecked", f"{type(error).__name__}: {str(error)[:200]}"
         faulthandler.cancel_dump_traceback_later()
@@ -73,10 +76,10 @@ def _judge(schema_text: str, text: str) -> tuple[str, str]:
     except ValueError as error:
         return "invalid", f"it is not JSON ({error})"
     references = References(json.loads(schema_text))
-    validator = _AnyDraft({"$ref": references.uri}, registry=references.registry)
+    validator = Draft202012Validator({"$ref": references.uri}, registry=references.registry)
     _reference_errors.clear()
     if "$dynamicRef" in schema_text or "$recursiveRef" in schema_text:
-        _set_keyword("$ref", _reference)  # what a target allows then depends on the way to it
+        _set_keyword("$ref", _DRAFT2020["$ref"])  # what a target allows then depends on the way to it
     else:
         _set_keyword("$ref", _remembered_reference)
     if (first := next(validator.iter_errors(instance), None)) is None:
@@ -96,55 +99,31 @@ def _shortened(message: str) -> str:
     return message if len(message) < 400 else f"{message[:200]} ... {message[-200:]}"
 
 
-# A schema that names no draft is read as 2020-12, with the older spellings that the mask takes too.
+# Where `jsonschema` departs from the standard or from the mask, or is too slow.
 
-
-def _items(validator: Any, items: Any, instance: Any, schema: Any) -> Errors:
-    draft = Draft7Validator if isinstance(items, list) else Draft202012Validator
-    return draft.VALIDATORS["items"](validator, items, instance, schema)
-
-
-def _additional_items(validator: Any, additional: Any, instance: Any, schema: Any) -> Errors:
-    if isinstance(schema.get("items"), list):
-        yield from Draft7Validator.VALIDATORS["additionalItems"](validator, additional, instance, schema)
-
-
-def _exclusive(name: str, bound_name: str) -> Keyword:
-    """In draft 4, `exclusiveMinimum` is a flag on `minimum`."""
-
-    def keyword(validator: Any, value: Any, instance: Any, schema: Any) -> Errors:
-        if not isinstance(value, bool):
-            yield from Draft202012Validator.VALIDATORS[name](validator, value, instance, schema)
-        elif bound_name in schema:
-            yield from Draft4Validator.VALIDATORS[bound_name](validator, schema[bound_name], instance, schema)
-
-    return keyword
-
-
-_AnyDraft = jsonschema.validators.extend(
-    Draft202012Validator,
-    {
-        "items": _items,
-        "additionalItems": _additional_items,
-        "exclusiveMinimum": _exclusive("exclusiveMinimum", "minimum"),
-        "exclusiveMaximum": _exclusive("exclusiveMaximum", "maximum"),
-        "$recursiveRef": Draft201909Validator.VALIDATORS["$recursiveRef"],
-    },
-)
 _DRAFTS = (
-    _AnyDraft, Draft4Validator, jsonschema.Draft6Validator, Draft7Validator, Draft201909Validator, Draft202012Validator,
+    jsonschema.Draft3Validator, Draft4Validator, jsonschema.Draft6Validator, Draft7Validator, Draft201909Validator,
+    Draft202012Validator,
 )  # fmt: skip
-_reference: Keyword = Draft202012Validator.VALIDATORS["$ref"]
-_unevaluated: Keyword = Draft201909Validator.VALIDATORS["unevaluatedProperties"]
-
-
-# Where `jsonschema` departs from the standard, or is too slow.
+# Their keywords, from before any is replaced.
+_DRAFT4: dict[str, Keyword] = dict(Draft4Validator.VALIDATORS)
+_DRAFT2019: dict[str, Keyword] = dict(Draft201909Validator.VALIDATORS)
+_DRAFT2020: dict[str, Keyword] = dict(Draft202012Validator.VALIDATORS)
 
 
 def _adapt_jsonschema() -> None:
+    # Schemas mix the drafts' spellings whatever their `$schema` says, and the mask takes them all.
+    _set_keyword("items", _items)
+    _set_keyword("additionalItems", _additional_items)
+    _set_keyword("prefixItems", _DRAFT2020["prefixItems"])
+    _set_keyword("exclusiveMinimum", _exclusive("exclusiveMinimum", "minimum"))
+    _set_keyword("exclusiveMaximum", _exclusive("exclusiveMaximum", "maximum"))
+    _set_keyword("dependencies", Draft7Validator.VALIDATORS["dependencies"])
+    _set_keyword("$recursiveRef", _DRAFT2019["$recursiveRef"])
+
     _set_keyword("format", _format)
     _set_keyword("multipleOf", _multiple_of)
-    _set_keyword("dependencies", Draft7Validator.VALIDATORS["dependencies"])
+    _set_keyword("uniqueItems", _unique_items)
     Draft7Validator.VALIDATORS.update(contentEncoding=_content, contentMediaType=_content)  # later drafts only annotate
     Draft201909Validator.VALIDATORS["unevaluatedProperties"] = _unevaluated_2019
     re.search = _search  # type: ignore[assignment]  # four keywords call it on the schema's patterns
@@ -153,6 +132,34 @@ def _adapt_jsonschema() -> None:
 def _set_keyword(name: str, keyword: Keyword) -> None:
     for draft in _DRAFTS:
         draft.VALIDATORS[name] = keyword
+
+
+def _items(validator: Any, items: Any, instance: Any, schema: Any) -> Errors:
+    keywords = _DRAFT2019 if isinstance(items, list) else _DRAFT2020
+    return keywords["items"](validator, items, instance, schema)
+
+
+def _additional_items(validator: Any, additional: Any, instance: Any, schema: Any) -> Errors:
+    if isinstance(schema.get("items"), list):
+        yield from _DRAFT2019["additionalItems"](validator, additional, instance, schema)
+
+
+def _exclusive(name: str, bound_name: str) -> Keyword:
+    """In draft 4, `exclusiveMinimum` is a flag on `minimum`."""
+
+    def keyword(validator: Any, value: Any, instance: Any, schema: Any) -> Errors:
+        if not isinstance(value, bool):
+            yield from _DRAFT2020[name](validator, value, instance, schema)
+        elif bound_name in schema:
+            yield from _DRAFT4[bound_name](validator, schema[bound_name], instance, schema)
+
+    return keyword
+
+
+def _unique_items(validator: Any, unique: Any, instance: Any, schema: Any) -> Errors:
+    """`jsonschema` compares every pair of objects, which takes seconds for a thousand."""
+    if unique and not _compiled("uniqueItems", True).is_valid(instance):
+        yield ValidationError(f"{instance!r} has non-unique elements")
 
 
 def _format(validator: Any, name: Any, instance: Any, schema: Any) -> Errors:
@@ -172,7 +179,7 @@ def _content(validator: Any, _: Any, instance: Any, schema: Any) -> Errors:
 def _unevaluated_2019(validator: Any, unevaluated: Any, instance: Any, schema: Any) -> Errors:
     """`jsonschema` forgets there that `additionalProperties` leaves no property unevaluated."""
     if "additionalProperties" not in schema:
-        yield from _unevaluated(validator, unevaluated, instance, schema)
+        yield from _DRAFT2019["unevaluatedProperties"](validator, unevaluated, instance, schema)
 
 
 def _multiple_of(validator: Any, step: Any, instance: Any, schema: Any) -> Errors:
@@ -188,7 +195,10 @@ def _search(pattern: str, text: str, flags: int = 0) -> Any:
         compiled = _compiled("pattern", pattern)
     except ValueError:
         return _python_search(pattern, text, flags | re.ASCII)
-    return compiled.is_valid(text)
+    error = next(compiled.iter_errors(text), None)
+    if error and not isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Pattern):
+        raise RuntimeError(error.message)  # it gave up backtracking, which under a `not` must not count as a mismatch
+    return error is None
 
 
 def _portable(match: re.Match[str]) -> str:
@@ -204,7 +214,7 @@ def _portable(match: re.Match[str]) -> str:
 
 
 @functools.lru_cache(256)
-def _compiled(keyword: str, value: str, as_draft6: bool = False) -> Any:
+def _compiled(keyword: str, value: str | bool, as_draft6: bool = False) -> Any:
     draft = jsonschema_rs.Draft6Validator if as_draft6 else jsonschema_rs.Draft202012Validator
     return draft({keyword: value}, validate_formats=True)
 
@@ -213,7 +223,7 @@ def _remembered_reference(validator: Any, reference: Any, instance: Any, schema:
     """Each option of an `anyOf` checks the whole subtree, so a recursive union would take exponential time."""
     key = id(schema), id(instance)
     if key not in _reference_errors:
-        first = next(_reference(validator, reference, instance, schema), None)
+        first = next(_DRAFT2020["$ref"](validator, reference, instance, schema), None)
         _reference_errors[key] = first and jsonschema.exceptions.best_match([first])
     if error := _reference_errors[key]:
         yield ValidationError(error.message, validator=error.validator, path=error.absolute_path)

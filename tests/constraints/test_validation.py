@@ -1,6 +1,8 @@
 """A finished answer or strict call fits its schema, or is an error."""
 
+import contextlib
 import json
+import os
 import pickle
 import socket
 import sys
@@ -53,6 +55,9 @@ def check_calls(function, reply, required=False, schema=None):
         ({"minimum": 5, "exclusiveMinimum": True}, 6, 5, "exclusiveMinimum"),
         (DRAFT4 | {"maximum": 0, "exclusiveMaximum": True}, -1, 0, "maximum"),
         (DRAFT7 | {"items": {"format": "uuid", "multipleOf": 0.1}}, [0.3], ["0"], "format"),
+        (DRAFT7 | {"prefixItems": [{}], "items": False}, [1], [1, 2], "items"),
+        (DRAFT7 | {"minimum": 0, "exclusiveMinimum": True}, 0.5, 0, "exclusiveMinimum"),
+        (DRAFT4 | {"exclusiveMinimum": 0}, 1, 0, "exclusiveMinimum"),
         # Formats
         ({"format": "date"}, "2024-02-29", "2023-02-29", "format"),
         ({"format": "date-time"}, "1998-12-31T23:59:60Z", "1998-12-31T22:59:60Z", "format"),
@@ -157,8 +162,31 @@ def test_no_reference_reaches_the_network_or_the_disk(tmp_path):
 def test_deep_answers_and_recursive_unions_are_cheap():
     options = [{"properties": {"of": {"$ref": "#"}, "op": {"const": op}}} for op in "abcde"]
     assert check_answer({"anyOf": options}, '{"of": ' * 300 + "{}" + ', "op": "e"}' * 300)
+    assert check_answer({"uniqueItems": True}, json.dumps([{"a": number} for number in range(20_000)]))
     with pytest.raises(SchemaError, match="cannot be checked"):
         check_answer({"if": {"$ref": "#"}}, "1")
+    with contextlib.suppress(SchemaError):  # how deep Python can read depends on its version
+        assert check_answer({}, "[" * 4000 + "]" * 4000)
+
+
+def test_a_pattern_that_gives_up_is_no_mismatch():
+    with pytest.raises(SchemaError, match=r"cannot be checked|breaks"):
+        check_answer({"not": {"pattern": r"^(a+)+(?=b)\1$|^a+$"}}, json.dumps("a" * 50))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_starts_a_helper_of_its_own():
+    check_answer({}, "1")
+    parents = {helper.process.pid for helper in validation._helpers._idle}
+    if not (child := os.fork()):
+        try:
+            check_answer({}, "1")
+            os._exit(validation._helpers._idle[-1].process.pid in parents)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert check_answer({}, "2") == 2 and validation._helpers._idle[-1].process.pid in parents
 
 
 def test_a_check_that_takes_too_long_is_an_error(monkeypatch):
