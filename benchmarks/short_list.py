@@ -39,7 +39,7 @@ def main() -> None:
             for at in range(PROMPT, PIECE):
                 held.append((piece[at] if logits is None else int(logits[at - 1].argmax())) in short)
                 sizes.append(len(short.bands) * BAND + len(short.singles) if short.is_short else len(tokenizer))
-                short.observe(piece[at : at + 1], [] if logits is None else [logits[at - 1]])
+                short.observe(piece[at : at + 1], None if logits is None else logits[at - 1])
         print(f"| {path.stem} | {np.mean(held):.1%} | {np.mean(sizes) / len(tokenizer):.0%} |")
 
 

@@ -13,38 +13,42 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dotspec.errors import ModelError, RequestError
-from dotspec.options import Options
+from dotspec.options import AUTO_DEPTH, Options
 from dotspec.results import TokenLogprob
 
-# A token far below the best needs rare noise to win. Such tokens are ruled out at each distance until few are left.
-DISTANCES, FEW = (7.0, 4.0, 2.0), 4096
-
-
-@functools.lru_cache(16)  # the target wants the same ones as the drafter did
-def _random_words(seed: int, position: int, count: int) -> np.ndarray:
-    return np.random.PCG64([position, seed < 0, abs(seed)]).random_raw(count)
+# A token far below the best needs rare noise to win. Those that lack it are ruled out at each distance, in units of
+# the temperature, until few are left.
+DISTANCES = 7.0, 4.0, 2.0
+FEW = 4096
 
 
 class Noise:
-    """32 random bits for each of the first `count` token ids, at one position.
+    """32 random bits for each token id, at one position.
 
     The top 8 come from a stream that NumPy promises never to change, and rule out most tokens. The other 24 come from
     a hash, for the few that are left.
     """
 
-    def __init__(self, seed: int, position: int, count: int) -> None:
-        words = _random_words(seed, position, (2 + count // 8) | 1023)  # rounded up, so that near counts share them
-        self.key = words[0]
-        self.top = words[1:].view(np.uint8)[:count]
+    def __init__(self, seed: int, position: int) -> None:
+        self._stream = np.random.PCG64([position, seed < 0, abs(seed)])
+        self._key = np.uint64(self._stream.random_raw())
+        self._top = np.empty(0, np.uint8)
+
+    def top(self, count: int) -> np.ndarray:
+        """The top bits of the first `count` ids. The stream is read only as far as anybody asks."""
+        if (missing := count - len(self._top)) > 0:
+            self._top = np.concatenate([self._top, self._stream.random_raw(-(-missing // 8)).view(np.uint8)])
+        return self._top[:count]
 
     def bits(self, ids: np.ndarray) -> np.ndarray:
-        mixed = (ids.astype(np.uint64) + self.key) * 0x9E3779B97F4A7C15
+        mixed = (ids.astype(np.uint64) + self._key) * 0x9E3779B97F4A7C15
         mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93
-        return self.top[ids].astype(np.uint64) << 24 | mixed >> 40
+        return self.top(int(ids.max()) + 1)[ids].astype(np.uint64) << 24 | mixed >> 40
 
 
 def _exponential(bits: np.ndarray) -> np.ndarray:
@@ -53,16 +57,27 @@ def _exponential(bits: np.ndarray) -> np.ndarray:
 
 
 def _gumbel_max(scores: np.ndarray, ids: np.ndarray | None, best: int, temperature: float, noise: Noise) -> int:
-    # To beat the best from d below, a token needs an exponential e**d times smaller than the best one's.
-    own, top = _exponential(noise.bits(_narrow(ids, np.array([best]))))[0], noise.top if ids is None else noise.top[ids]
-    may_win = np.ones(len(scores), bool)
-    for d in DISTANCES:
-        may_win &= (scores >= scores[best] - np.float32(d * temperature)) | (top <= int(own * math.exp(-d) * 256))
-        if np.count_nonzero(may_win) <= FEW:
-            break
-    rivals = np.flatnonzero(may_win)
+    """The index of the highest `score / temperature + noise`, where `best` is that of the highest score."""
+    if len(scores) == 1:
+        return 0
+    rivals = np.arange(len(scores)) if len(scores) <= FEW else _rivals(scores, ids, best, temperature, noise)
     gaps = scores[rivals].astype(np.float64) - scores[best]
     return rivals[np.argmax(gaps - temperature * np.log(_exponential(noise.bits(_narrow(ids, rivals)))))]
+
+
+def _rivals(scores: np.ndarray, ids: np.ndarray | None, best: int, temperature: float, noise: Noise) -> np.ndarray:
+    """The indices that may win. To beat the best from d below, a token needs an exponential e**d times smaller."""
+    top = noise.top(len(scores)) if ids is None else noise.top(int(ids.max()) + 1)[ids]
+    # The best token's exponential is at most this: the bound for the next higher top bits.
+    own = -math.log(max(1 - (int(top[best]) + 1) / 256, 2.0**-33))
+    rivals: Any = None
+    for distance in DISTANCES:
+        is_near = _narrow_by(scores, rivals) >= scores[best] - np.float32(distance * temperature)
+        is_lucky = _narrow_by(top, rivals) <= min(255, int(own * math.exp(-distance) * 256))
+        rivals = _narrow(rivals, np.flatnonzero(is_near | is_lucky))
+        if len(rivals) <= FEW:
+            break
+    return rivals
 
 
 def top_indices(scores: np.ndarray, count: int) -> np.ndarray:
@@ -97,6 +112,8 @@ class Sampler:
         bias = {**options.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self.biased = np.array(list(bias), np.int64)
         self.bias = np.array(list(bias.values()), np.float32)
+        # The target wants the same noise as the drafter did.
+        self._noise = functools.lru_cache(AUTO_DEPTH + 1)(functools.partial(Noise, self.seed))
         self._counts: Counter[int] = Counter()  # of the reply's tokens
 
     def count(self, token: int) -> None:
@@ -149,17 +166,19 @@ class Sampler:
 
     def draw(self, scores: np.ndarray, ids: np.ndarray | None, best: int, position: int, temperature: float) -> int:
         """Apply top-k, top-p, min-p and the temperature. Returns the winner's index in `scores`, as `best` is one."""
-        options, top = self.options, scores[best]
+        options = self.options
+        top = scores[best]
         # The indices that are still in the running; None for all.
         places = top_indices(scores, options.top_k) if 0 < options.top_k < len(scores) else None
         after_top_k = scores if places is None else scores[places]
         if options.min_p:
             places = _narrow(places, np.flatnonzero(after_top_k >= top + np.float32(math.log(options.min_p))))
-        last = len(scores) - 1 if places is None else places.max()
-        noise, nucleus = Noise(self.seed, position, 1 + (last if ids is None else ids[last])), None
+        noise = self._noise(position)
+        nucleus = None
         while True:
             if places is None:
-                running, winner = scores, _gumbel_max(scores, ids, best, temperature, noise)
+                running = scores
+                winner = _gumbel_max(scores, ids, best, temperature, noise)
             else:
                 running = scores[places]
                 winner = _gumbel_max(running, _narrow(ids, places), int(running.argmax()), temperature, noise)
@@ -184,6 +203,11 @@ def _mass(scores: np.ndarray, best: float) -> float:
 def _narrow(values: np.ndarray | None, kept: np.ndarray) -> np.ndarray:
     """values[kept], where None stands for 0, 1, 2..."""
     return kept if values is None else values[kept]
+
+
+def _narrow_by(values: np.ndarray, kept: np.ndarray | None) -> np.ndarray:
+    """values[kept], where None stands for all."""
+    return values if kept is None else values[kept]
 
 
 def _locate(tokens: np.ndarray, ids: np.ndarray | None, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -51,7 +51,7 @@ def unpruned_pick(logits, text=(), allowed=None, **options):
     tokens, scores = filtered(logits, text, allowed, **options)
     if not options["temperature"]:
         return tokens[0]
-    uniform = (Noise(options["seed"], len(text), len(logits)).bits(np.array(tokens)) + 0.5) / 2**32
+    uniform = (Noise(options["seed"], len(text)).bits(np.array(tokens)) + 0.5) / 2**32
     return tokens[np.argmax(scores / options["temperature"] - np.log(-np.log(1 - uniform)))]
 
 

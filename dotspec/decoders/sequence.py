@@ -107,7 +107,7 @@ class Sequence:
         self.state.commit(len(hidden) - 1)
         self.last_hidden = hidden[-1:]
         if self.short_list:
-            self.short_list.observe(self.tokens[-len(logits) :], list(logits))
+            self.short_list.observe(self.tokens[-len(logits) :], logits[-1])
 
     # Before the first round.
 
@@ -124,10 +124,9 @@ class Sequence:
         self.last_hidden = hidden[-1:].copy()
 
     def begin_reply(self, logits: np.ndarray) -> None:
-        token = self.emit(logits)
+        self.emit(logits)
         if self.short_list:
-            self.short_list.observe(self.tokens[:-1])
-            self.short_list.observe([token], [logits])
+            self.short_list.observe(self.tokens, logits)
 
     # Where it stands.
 

@@ -17,6 +17,7 @@ from dotspec.sampler import Sampler
 # A drafter is less sure than its target, so shared noise would often push it off the target's favourite. At
 # temperature 1, factors 1, 2 and infinity agree 73, 89 and 90% of the time on fable, and 65, 66 and 60% on SmolLM2.
 SHARPEN = 2.0
+NEAR = 7.0  # how far below the best logit a token is still looked at
 
 
 class Proposal(NamedTuple):
@@ -61,13 +62,17 @@ class Cursor:
         ids, logits = scores
         temperature = self._sampler.options.temperature
         logits = self._sampler.adjust(logits, ids, self.text, self.allowed(), self.depth)
-        index = best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
+        top = float(logits.max())
+        if not math.isfinite(top):
             return None
+        near = np.flatnonzero(logits >= top - NEAR * max(1, temperature))  # the others hardly count, for a guess
+        gaps = logits[near] - top
+        tokens = near if ids is None else ids[near]
+        index = int(gaps.argmax())
         if temperature:
-            index = self._sampler.draw(logits, ids, best, len(self.text), temperature / SHARPEN)
-        confidence = math.exp(logits[index] - logits[best]) / np.exp(logits - logits[best]).sum()
-        return Proposal(index if ids is None else int(ids[index]), float(confidence))
+            index = self._sampler.draw(gaps, tokens, index, len(self.text), temperature / SHARPEN)
+        weights = np.exp(gaps)
+        return Proposal(int(tokens[index]), float(weights[index] / weights.sum()))
 
     def offer(self, token: int, confidence: float) -> Proposal | None:
         """A guess that was made without logits, unless the constraint forbids it."""

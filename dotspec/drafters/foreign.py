@@ -192,10 +192,10 @@ class BridgedShortList(ShortList):
         super().__init__(len(bridge.own), cost)
         self._bridge = bridge
 
-    def observe(self, tokens: Sequence[int], logits: Sequence[np.ndarray] = ()) -> None:
+    def observe(self, tokens: Sequence[int], logits: np.ndarray | None = None) -> None:
         to_own = self._bridge.to_own
         own = [max(0, int(to_own[token])) if token < len(to_own) else 0 for token in tokens]
-        super().observe(own, [row[self._bridge.to_target] for row in logits] if self.is_short else ())
+        super().observe(own, logits[self._bridge.to_target] if logits is not None and self.is_short else None)
 
 
 def model_drafter(model: Model, target: Model) -> ModelDrafter:

@@ -21,47 +21,59 @@ from dotspec.nn.output import BAND, Output, Scores, Subset
 from dotspec.options import Options
 
 # In English and code, about 23% / n**0.85 of the tokens are new to the text and lie past the first n bands.
-NEW_PAST_FIRST, FALL = 0.23, 0.85
-PRIOR_TOKENS, MEMORY = 128, 256  # the weight of that prior, and how far back the text counts
+NEW_PAST_FIRST = 0.23
+FALL = 0.85
+PRIOR_TOKENS = 128  # the weight of that prior
+MEMORY = 256  # how far back the text counts, in tokens
 PRICE = 2.0  # a round reads its list about three times, and is somewhat longer than a trunk pass
 SINGLES = 2048  # single tokens kept; the oldest make way
-RUNNERS_UP, MARGIN = 8, 5.0  # how many of the trunk's runners-up join per token, and how near its pick they must be
+RUNNERS_UP = 8  # how many of the trunk's runners-up may join in a round
+MARGIN = 5.0  # and how near to its pick they must be
 CROWD = 4096  # with more tokens that near, the trunk has no opinion worth the search
 
 
 def draft_scores(output: Output, hidden: np.ndarray, lists: Sequence[ShortList | None]) -> list[Scores]:
     """Each row's scores over its own list. A band is read once for all the rows that list it."""
-    scores = {i: own for i, short in enumerate(lists) if short and (own := output.own_short_scores(hidden[i : i + 1]))}
-    short = {i: own for i, own in enumerate(lists) if own and own.is_short and i not in scores}
-    if whole := [i for i in range(len(lists)) if i not in short and i not in scores]:
-        scores |= {i: (None, logits) for i, logits in zip(whole, output(hidden[whole]), strict=True)}
+    scores: dict[int, Scores] = {}
+    short: dict[int, ShortList] = {}
+    whole: list[int] = []
+    for i, own in enumerate(lists):
+        if own and (narrowed := output.own_short_scores(hidden[i : i + 1])):
+            scores[i] = narrowed
+        elif own and own.is_short:
+            short[i] = own
+        else:
+            whole.append(i)
+    if whole:
+        scores |= {i: (None, logits) for i, logits in zip(whole, output(hidden.take(whole, 0)), strict=True)}
     if short:
         listed = sorted((band, i) for i, own in short.items() for band in own.bands)
-        logits = {i: [own] for i, own in zip(short, output.score_favourites(hidden.take(list(short), 0)), strict=True)}
-        by_band = output.score_bands(hidden.take([i for _, i in listed], 0), [band for band, _ in listed])
-        for (_, i), own_band in zip(listed, by_band, strict=True):
-            logits[i].append(own_band)
-        scores |= {i: own.complete(output, hidden[i : i + 1], logits[i]) for i, own in short.items()}
+        rows = [i for _, i in listed]
+        by_band = output.score_bands(hidden.take(rows, 0), [band for band, _ in listed])
+        favourites = output.score_favourites(hidden.take(list(short), 0))
+        for (i, own), own_favourites in zip(short.items(), favourites, strict=True):
+            own_bands = by_band if len(short) == 1 else by_band[np.equal(rows, i)]
+            scores[i] = own.complete(output, hidden[i : i + 1], [own_favourites, own_bands.ravel()])
     return [scores[i] for i in range(len(lists))]
 
 
 class ShortList:
-    """One sequence's list. It depends only on that sequence's text, so caching and batching never change a draft."""
+    """One sequence's list. It depends on nothing but that sequence, so caching and batching never change a draft."""
 
     def __init__(
         self, vocab_size: int, cost: float, always: Iterable[int] = (), favourites: Sequence[int] = ()
     ) -> None:
         """`cost` is the share of a trunk pass that scoring the whole vocabulary takes."""
-        self.vocab_size, count = vocab_size, max(1, vocab_size // BAND)  # tokens past the last band can be singles
+        count = max(1, vocab_size // BAND)  # tokens past the last band can be singles
+        self.vocab_size = vocab_size
         self.price = PRICE * cost * BAND / vocab_size  # a band must hold this share of the tokens to pay its way
-        self.prior = -np.diff(NEW_PAST_FIRST / np.arange(1, count + 1) ** FALL, prepend=np.inf)
+        prior = -np.diff(NEW_PAST_FIRST / np.arange(1, count + 1) ** FALL, prepend=np.inf)
+        self.prior = [0.0] * count if len(favourites) else prior.tolist()  # by band
         self.favourites = np.array(favourites, np.int64)
         self._fixed = np.zeros(vocab_size, bool)  # the tokens that are always listed
         self._fixed[self.favourites if len(favourites) else slice(BAND)] = True
-        if len(favourites):
-            self.prior[:] = 0
-        self.new, self.tokens = np.zeros(count + 1), 0.0  # new tokens by band, and all tokens; both fade with age
-        self.listed = np.ones(count + 1, bool)  # by band
+        self.new = [0.0] * (count + 1)  # by band, the tokens that were new to the text; decays with age
+        self.tokens = 0.0  # all tokens, with the same decay
         self.bands = list(range(count))  # the listed ones
         self.singles: list[int] = []  # by slot
         self.added = 0  # ever; slot `added % SINGLES` is the next
@@ -81,31 +93,33 @@ class ShortList:
 
     @property
     def is_short(self) -> bool:
-        return not self.listed[-1]
+        return len(self.bands) < len(self.prior)
 
     def __contains__(self, token: int) -> bool:
-        return bool(self.listed[min(token // BAND, len(self.prior))]) or not self._is_new(token)
+        return not self.is_short or token // BAND in self.bands or not self._is_new(token)
 
-    def observe(self, tokens: Sequence[int], logits: Sequence[np.ndarray] = ()) -> None:
-        """Take note of the text's next tokens, and of the trunk's logits for them."""
-        for token in tokens:
-            self.new *= 1 - 1 / MEMORY
-            self.tokens += 1 - self.tokens / MEMORY
+    def observe(self, tokens: Sequence[int], logits: np.ndarray | None = None) -> None:
+        """Take note of the text's next tokens, and of the trunk's logits for the last of them."""
+        decay = (1 - 1 / MEMORY) ** len(tokens)
+        self.new = [count * decay for count in self.new]
+        self.tokens = MEMORY - (MEMORY - self.tokens) * decay
+        for age, token in zip(reversed(range(len(tokens))), tokens, strict=True):
             if self._is_new(token):
-                self.new[min(token // BAND, len(self.prior))] += 1
+                self.new[min(token // BAND, len(self.prior))] += (1 - 1 / MEMORY) ** age
                 self._learn([token])
-        pays = (PRIOR_TOKENS * self.prior + self.new[:-1]) / (PRIOR_TOKENS + self.tokens) > self.price
-        if (pays != self.listed[:-1]).any():
-            self.listed, self.bands, self._order = np.append(pays, pays.all()), np.flatnonzero(pays).tolist(), None
-        for token, scores in zip(tokens, logits if self.is_short else (), strict=False):
-            is_near = scores[: self.vocab_size] > scores[token] - MARGIN
-            if np.count_nonzero(is_near) > CROWD:
-                continue
-            near = np.flatnonzero(is_near)
-            near = near[~self._fixed[near] & ~self.listed[np.minimum(near // BAND, len(self.prior))]]
-            if len(near) > RUNNERS_UP:
-                near = near[np.argpartition(scores[near], -RUNNERS_UP)[-RUNNERS_UP:]]
-            self._learn(near.tolist())
+        least = self.price * (PRIOR_TOKENS + self.tokens)
+        bands = [band for band, prior in enumerate(self.prior) if PRIOR_TOKENS * prior + self.new[band] > least]
+        if bands != self.bands:
+            self.bands = bands
+            self._order = None
+        if logits is not None and self.is_short:
+            self._learn_runners_up(logits, logits[tokens[-1]] - MARGIN)
+
+    def _learn_runners_up(self, logits: np.ndarray, least: float) -> None:
+        near = np.flatnonzero(logits[: self.vocab_size] > least)
+        if len(near) <= CROWD:
+            unlisted = [token for token in near[~self._fixed[near]].tolist() if token // BAND not in self.bands]
+            self._learn(sorted(unlisted, key=logits.item)[-RUNNERS_UP:])
 
     def _is_new(self, token: int) -> bool:
         return token not in self._known and not (token < self.vocab_size and self._fixed[token])
@@ -117,7 +131,8 @@ class ShortList:
                 self._known.difference_update(self.singles[slot : slot + 1])
                 self._known.add(token)
                 self.singles[slot : slot + 1] = [token]
-                self.added, self._order = self.added + 1, None
+                self.added += 1
+                self._order = None
 
     def complete(self, output: Output, hidden: np.ndarray, logits: list[np.ndarray]) -> Scores:
         """Score the single tokens, and merge them with the logits of the favourites and the bands."""

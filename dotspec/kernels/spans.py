@@ -64,4 +64,8 @@ class Spans(list[Span]):
 
     def fill(self, spans: Sequence[Span]) -> None:
         self[:] = spans
-        self.table[:] = [[*span[:-4], *(np.asarray(array).ctypes.data for array in span[-4:])] for span in spans]
+        self.table[:] = [[*span[:-4], *map(_address, span[-4:])] for span in spans]
+
+
+def _address(array: Any) -> int:
+    return np.asarray(array).__array_interface__["data"][0]

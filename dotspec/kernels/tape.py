@@ -114,6 +114,8 @@ class Tape:
         self._stage = 0  # the row where its last stage starts
         self._in_use: list[Any] = []  # that stage's arguments: calls that run together must not share a block
         self._kept: list[Any] = []  # whatever the programs point to
+        self._result: np.ndarray | None = None  # a stand-in, whose memory is never touched
+        self._result_pointers: list[tuple[np.ndarray, np.ndarray]] = []  # kernels' words, and which point to it
 
     def empty(self, *shape: int, dtype: Any = np.float32) -> np.ndarray:
         """Working memory. Its contents last only for one run of the tape."""
@@ -121,6 +123,13 @@ class Tape:
         lease = _Lease(self.backend, 1 << (size - 1).bit_length())
         self._kept.append(lease.block)
         return np.asarray(lease)[:size].view(dtype).reshape(shape)
+
+    def result(self, *shape: int) -> np.ndarray:
+        """Memory for a large result, which kernels must take whole. Each run writes a new array, and so saves a copy."""
+        if not self.backend.compiled:
+            return self.empty(*shape)
+        self._result = aligned_zeros(shape)
+        return self._result
 
     def tasks(self, floats: int, parts: int) -> int:
         """How many tasks to make of light work on so many floats, which can be cut into at most `parts`."""
@@ -132,6 +141,8 @@ class Tape:
             return self.host(kernel.twin, *arguments)
         words = np.array(kernel.words(arguments), np.int64)
         self._kept += [words, *(value for value in arguments if not _is_leased(value))]
+        if any(value is self._result for value in arguments) and self._result is not None:
+            self._result_pointers.append((words, np.flatnonzero(words == self._result.ctypes.data)))
         if joined and self._calls:
             self._calls[self._stage][STAGE] += tasks
         else:
@@ -149,6 +160,17 @@ class Tape:
             self._end_program()
             for step in self._steps:
                 step()
+
+    def run_for(self, output: np.ndarray) -> np.ndarray:
+        """Run, and return what is written to `output` as an array that no later run changes."""
+        if output is not self._result:
+            self.run()
+            return output.copy()
+        fresh = np.empty_like(output)
+        for words, places in self._result_pointers:
+            words[places] = fresh.ctypes.data
+        self.run()
+        return fresh
 
     def _end_program(self) -> None:
         if self._calls:
@@ -194,9 +216,9 @@ class Recorded:
                 buffer[...] = array
             if spans:
                 tape.spans.fill(spans)
-            tape.run()
+            result = tape.run_for(output)
             tape.spans.clear()  # or the tape would keep those sequences' memory alive
-            return output.copy()
+            return result
 
     def _record(self, arrays: Sequence[np.ndarray], sequences: int) -> tuple[Tape, list[np.ndarray], np.ndarray]:
         tape = Tape(self.backend, sequences)

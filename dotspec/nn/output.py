@@ -85,7 +85,7 @@ class Subset:
 
 
 def _first_logits(matrix: Matrix, width: int, tape: Tape, hidden: np.ndarray) -> np.ndarray:
-    out = tape.empty(len(hidden), width)
+    out = tape.result(len(hidden), width) if width > 16 * BAND else tape.empty(len(hidden), width)
     matmul(tape, hidden, [matrix], [out])
     return out
 

@@ -41,7 +41,7 @@ def test_rare_tokens_of_the_text_join_with_their_true_logits(zoo, quant):
 def test_end_tokens_and_the_trunks_runners_up_join(zoo):
     short, logits = narrow_list(always=[RARE[9]]), np.full(SIZE, -30, np.float32)
     logits[[5, RARE[1], RARE[2]]] = 0, -1, -20
-    short.observe([5], [logits])
+    short.observe([5], logits)
     assert listed(zoo.engine("llama", PADDED).model.output, short) == [RARE[1], RARE[9]]
 
 
