@@ -37,12 +37,18 @@ logger = logging.getLogger("dotspec")
 
 
 def find_models(
-    source: Source, draft: Source | None, head: Source | None, mtp: bool | str, backend: Backend, download: bool = False
+    source: Source,
+    draft: Source | None,
+    head: Source | None,
+    mtp: bool | str,
+    backend: Backend,
+    context: int | None = None,
+    download: bool = False,
 ) -> WiredModels:
     """A model with its drafters. Only an `hf:` name downloads one, unless `download` is set."""
     if not (isinstance(mtp, bool) or mtp == AUTO):
         raise RequestError(f'mtp must be True, False or "auto", not {mtp!r}.')
-    wired = WiredModels(open_file(source), backend)
+    wired = WiredModels(open_file(source), backend, context)
     named_draft, named_head = (None if name in (AUTO, None) else open_file(name) for name in (draft, head))
     _add_named(wired, named_draft, named_head, bool(mtp))
     if not wired.has_drafter:

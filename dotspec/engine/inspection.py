@@ -46,7 +46,7 @@ def inspect(
     for key, source in ("draft", draft), ("head", head):
         report[key] = None if source in (AUTO, None) else _describe(GGUFFile(hub.resolve(source)))
     try:
-        wired = find_models(model, draft, head, AUTO, Backend(compiled=False), download)
+        wired = find_models(model, draft, head, AUTO, Backend(compiled=False), download=download)
     except ModelError as error:
         return report | {"runs": False, "problem": str(error), "speculation": None, "memory": None}
     for weights in wired.optional:

@@ -80,8 +80,7 @@ def load(
     compiled = backend == "numba"
     if compiled and str(model).startswith("hf:"):  # these take longest, and need not wait for the download
         start_compiling(attention.KERNELS, threads)
-    wired = find_models(model, draft, head, mtp, Backend(threads, compiled))
-    wired.model.context = context or wired.model.context
+    wired = find_models(model, draft, head, mtp, Backend(threads, compiled), context)
     disk = None if cache_dir is None else _disk_cache(wired, cache_dir, disk_bytes)
     kernels = _needed_kernels(wired) if compiled else []
     start_compiling(kernels, threads)
@@ -102,7 +101,9 @@ def load(
 def _disk_cache(wired: WiredModels, folder: Source, budget: int) -> DiskCache:
     # A file's times are not enough: on Windows and FAT none of them need change when it is overwritten.
     files = [(weights.file.identity, weights.file.fingerprint()) for weights in wired.weights]
-    key = model_key([wired.model.backend.compiled, wired.model.supports_mtp, *files])
+    model = wired.model
+    rope_context = model.context if model.weights.has("rope_factors_long") else None  # LongRoPE's factors go by it
+    key = model_key([model.backend.compiled, model.supports_mtp, rope_context, *files])
     return DiskCache(Path(os.path.expanduser(folder)).absolute(), budget, key)
 
 

@@ -38,7 +38,7 @@ PAIRINGS = [
     Pairing("hf:ggml-org/gemma-3-270m-it-GGUF:Q8_0", 268e6, "gemma3"),
     # The general drafter, through the other tokenizer.
     Pairing(_SMOL, 135e6, "smollm3", acceptance=0.55, context=2048),
-    Pairing(_SMOL, 135e6, "llama mistral3 phi3 granite granitehybrid gpt-oss lfm2 lfm2moe", context=2048),
+    Pairing(_SMOL, 135e6, "llama mistral3 phi3 granite granitemoe granitehybrid gpt-oss lfm2 lfm2moe", context=2048),
     Pairing(_SMOL, 135e6, "qwen2 qwen2vl qwen3 qwen3moe qwen3next qwen3vl qwen3vlmoe qwen35 qwen35moe", context=2048),
     Pairing(_SMOL, 135e6, "gemma2 gemma3 gemma4 deepseek2 glm4moe nemotron_h nemotron_h_moe", context=2048),
 ]

@@ -21,8 +21,8 @@ Source = str | os.PathLike[str]
 class WiredModels:
     """A model and its drafters, with their weights still in the files. A drafter that does not fit changes nothing."""
 
-    def __init__(self, file: GGUFFile, backend: Backend) -> None:
-        self.model = _wire_model(file, backend)
+    def __init__(self, file: GGUFFile, backend: Backend, context: int | None = None) -> None:
+        self.model = _wire_model(file, backend, context)
         self.draft_model: Model | None = None
         self.head_weights: Weights | None = None  # if the head has a file of its own
         self.optional: list[Weights] = []  # of the drafters that were found, and not named
@@ -75,8 +75,7 @@ class WiredModels:
         self._head_reason = reason
 
     def add_draft_model(self, file: GGUFFile, reason: str, optional: bool = False, context: int | None = None) -> None:
-        self.draft_model = _wire_model(file, self.model.backend)
-        self.draft_model.context = min(self.draft_model.context, context or self.draft_model.context)
+        self.draft_model = _wire_model(file, self.model.backend, context)
         self.optional += [self.draft_model.weights] if optional else []
         self._draft_reason = reason
 
@@ -126,7 +125,7 @@ def open_file(source: Source) -> GGUFFile:
     return file
 
 
-def _wire_model(file: GGUFFile, backend: Backend) -> Model:
+def _wire_model(file: GGUFFile, backend: Backend, context: int | None) -> Model:
     if is_head_file(file):
         raise ModelError(
             f"{file.path} is a drafter, an MTP head without its trunk. "
@@ -134,7 +133,7 @@ def _wire_model(file: GGUFFile, backend: Backend) -> Model:
         )
     if file.architecture not in FAMILIES:
         raise ModelError(f"{file.path} has the architecture {file.architecture!r}. dotspec runs {', '.join(FAMILIES)}.")
-    model = FAMILIES[file.architecture](Weights(file), backend)
+    model = FAMILIES[file.architecture](Weights(file, context), backend)
     model.weights.refuse_unread(range(file.trunk_blocks))
     model.weights.refuse_unread_keys()
     model.rules_for = functools.partial(raw_text_rules, model.tokenizer, model.vocab_size)
