@@ -50,6 +50,9 @@ def replacing(path: Path, like: Path | None = None, mode: int = 0o666) -> Iterat
             yield file
             file.flush()
             os.fsync(file.fileno())
-        staged.replace(real)
+        try:
+            staged.replace(real)
+        except PermissionError:  # as on Windows, while a spreadsheet has it open
+            raise RequestError(f"Cannot replace {path}: it is protected or in use. Close it, and try again.") from None
     finally:
         staged.unlink(missing_ok=True)

@@ -76,6 +76,7 @@ def test_a_cell_keeps_its_quotes_and_lines(tmp_path):
         ("a.csv", "```\nprompt,id\nWhy?,1\n```\n", "code fence"),
         ("a.csv", "id,body\n1,Why?\n", 'no column "prompt"'),
         ("a.json", '// mine\n["a"]', "near `// mine"),
+        pytest.param("a.jsonl", '{"prompt": "a", "b": ' + "[" * 500 + "]" * 500 + "}", "200 levels", id="deep"),
         ("a.xlsx", "prompt", "not an xlsx workbook"),
         ("a.parquet", "PAR1", "does not read .parquet"),
         ("a.csv", 'prompt\nfine\n"open\nrest\n', "line 3, has a quote"),

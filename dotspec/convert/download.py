@@ -1,7 +1,7 @@
 """Downloading one file from the hub, so that a broken download goes on where it stopped.
 
-huggingface_hub deletes a partial file on any failure, so only its HTTP session is used here. The partial file is named
-for the hash that the hub announced, and gets its real name only once it has that hash.
+huggingface_hub deletes a partial file on any failure, so only its HTTP session is used here. A file gets its real name
+only once it has the hash that the hub announced.
 """
 
 from __future__ import annotations

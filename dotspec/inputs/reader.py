@@ -14,6 +14,7 @@ from dotspec.inputs import tables
 from dotspec.inputs.lines import Lines, checked, checked_lines, name_of, open_seekable
 from dotspec.inputs.record import Column, Record, folded
 
+MOST_LEVELS = 200  # of a JSON record, so that nothing later runs out of stack
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".feather", ".gz", ".zip", ".pdf", ".docx")
@@ -80,7 +81,7 @@ def _from_lines(lines: Lines, *, are_json: bool) -> Iterator[Record]:
         record = Record(number, f"{lines.name}, line {number}")
         try:
             text = checked(line.removesuffix("\n"), "It")
-            record.cells = _cells(json.loads(text) if are_json else text)
+            record = _record(number, record.where, json.loads(text) if are_json else text)
         except RequestError as error:
             record.fault = str(error)
         except (ValueError, RecursionError) as error:
@@ -111,7 +112,7 @@ def _from_document(lines: Lines, needed: Collection[str]) -> Iterator[Record]:
     else:
         named = enumerate(found if isinstance(found, list) else [found], 1)
     for key, value in named:
-        yield Record(key, f"Prompt {key} in {lines.name}", _cells(value))
+        yield _record(key, f"Prompt {key} in {lines.name}", value)
 
 
 def json_fault(error: Exception) -> str:
@@ -123,6 +124,11 @@ def json_fault(error: Exception) -> str:
     return f"is not valid JSON: {error.msg.removesuffix(' at')} at {line}column {error.colno}, near `{near}`."
 
 
-def _cells(value: Any) -> dict[Column, Any]:
+def _record(number: int | str, where: str, value: Any) -> Record:
     fields = value if isinstance(value, dict) else {"prompt": value}
-    return {Column(0, key): cell for key, cell in fields.items()}
+    level: list[Any] = [fields]
+    for _ in range(MOST_LEVELS):
+        inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return Record(number, where, {Column(0, key): cell for key, cell in fields.items()})
+    return Record(number, where, fault=f"It is nested more than {MOST_LEVELS} levels deep.")
