@@ -128,10 +128,10 @@ class PassCost:
     @property
     def row(self) -> float:
         """One more row, as a share of the pass."""
-        # The prior is near what a 2B model showed on an Ice Lake Xeon, where a pass of n rows took about
-        # sqrt(6**2 + n**2). A few rounds outweigh it.
+        # The prior is that a pass of n rows takes sqrt(4**2 + n**2), which lies between a 2B model's on an Ice Lake
+        # Xeon and on Zen 3. It is light, as a command's first reply is often its only one.
         rows = self._sequences + 1
-        return min(max(self._row.value(rows / (6**2 + rows**2), 8), 0.01), 1 / self._sequences)
+        return min(max(self._row.value(rows / (4**2 + rows**2), 2), 0.01), 1 / self._sequences)
 
     def begin_reply(self) -> None:
         """New text may go slower than the last, whose rate would make its first drafts seem too expensive."""
