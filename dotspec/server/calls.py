@@ -29,7 +29,7 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad items would make a million errors
 Alternatives = Annotated[StrictInt, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenCount = Annotated[StrictInt, Field(ge=-1)]
-Label = Annotated[Any, Field(description="Any value; no effect.")]
+Ignored = Annotated[Any, Field(description="Any value; no effect.")]
 
 
 @dataclasses.dataclass
@@ -44,7 +44,7 @@ def or_text(wrap: Callable[[str], Json]) -> BeforeValidator:
     return BeforeValidator(lambda value: [wrap(value)] if isinstance(value, str) else value)
 
 
-class Part(BaseModel):
+class BodyPart(BaseModel):
     """A piece of a request. Its unknown fields, such as `id` and `cache_control`, are notes on it, and pass."""
 
     model_config = ConfigDict(extra="allow")
@@ -55,7 +55,7 @@ class Part(BaseModel):
         return present(given) if isinstance(given, dict) else given
 
 
-class Settings(Part):
+class Settings(BodyPart):
     """A piece of a request whose every field asks for something."""
 
     model_config = ConfigDict(extra="forbid")
@@ -68,11 +68,11 @@ def _list_options(schema: Json, body: type["Body"]) -> None:
         schema["properties"].setdefault(name, {"description": "See docs/API.md and docs/SERVER.md."})
 
 
-class Body(Part):
+class Body(BodyPart):
     model_config = ConfigDict(json_schema_extra=_list_options)
     passed_on: ClassVar[frozenset[str]] = frozenset()  # undeclared fields that go to the engine as they are
 
-    model: Label = None
+    model: Ignored = None
 
     @classmethod
     def read(cls, data: bytes) -> "Body":

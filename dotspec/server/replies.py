@@ -82,7 +82,7 @@ class Responder(ABC):
 
 
 @dataclass
-class Block:
+class OutputBlock:
     kind: str  # "thinking", "text" or "call"
     name: str = ""  # a call's
     text: str = ""  # of a call, its arguments as JSON
@@ -94,8 +94,8 @@ class BlockResponder(Responder):
 
     def __init__(self, body: Any, call: Call, service: Service) -> None:
         super().__init__(body, call, service)
-        self.blocks: list[Block] = []
-        self._open: Block | None = None
+        self.blocks: list[OutputBlock] = []
+        self._open: OutputBlock | None = None
         self._pieces: dict[str, list[str]] = {}  # of each call's arguments, by its id
 
     def events(self, index: int, chunk: Chunk) -> Events:
@@ -115,15 +115,15 @@ class BlockResponder(Responder):
     def whole(self) -> Json:
         chunks = self.choices[0].chunks
         written = {"thinking": "".join(c.reasoning for c in chunks), "text": "".join(c.text for c in chunks)}
-        self.blocks = [Block(kind, text=text) for kind, text in written.items() if text]
+        self.blocks = [OutputBlock(kind, text=text) for kind, text in written.items() if text]
         for call in chunks[-1].tool_calls:
-            self.blocks.append(Block("call", call["function"]["name"], call["function"]["arguments"]))
+            self.blocks.append(OutputBlock("call", call["function"]["name"], call["function"]["arguments"]))
         return self.summary()
 
     def _write(self, kind: str, text: str, name: str = "") -> Events:
         if not self._open or self._open.kind != kind:
             yield from self._close()
-            self._open = Block(kind, name)
+            self._open = OutputBlock(kind, name)
             self.blocks.append(self._open)
             yield from self.begin(self._open)
         self._open.text += text
@@ -135,13 +135,13 @@ class BlockResponder(Responder):
             self._open = None
 
     @abstractmethod
-    def begin(self, block: Block) -> Events: ...
+    def begin(self, block: OutputBlock) -> Events: ...
 
     @abstractmethod
-    def grow(self, block: Block, text: str) -> Events: ...
+    def grow(self, block: OutputBlock, text: str) -> Events: ...
 
     @abstractmethod
-    def end(self, block: Block) -> Events: ...
+    def end(self, block: OutputBlock) -> Events: ...
 
     @abstractmethod
     def summary(self) -> Json:

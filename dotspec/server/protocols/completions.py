@@ -16,10 +16,10 @@ from dotspec.server.calls import (
     OPTIONS,
     Alternatives,
     Body,
+    BodyPart,
     Call,
-    Label,
+    Ignored,
     Many,
-    Part,
     TokenCount,
     or_text,
     present,
@@ -38,26 +38,26 @@ class OpenAiBody(Body):
     """With the fields that label a request for OpenAI's records and routing."""
 
     stream: bool = False
-    user: Label = None
-    metadata: Label = None
-    store: Label = None
-    service_tier: Label = None
-    safety_identifier: Label = None
-    prompt_cache_key: Label = None
-    prompt_cache_retention: Label = None
-    prompt_cache_options: Label = None
+    user: Ignored = None
+    metadata: Ignored = None
+    store: Ignored = None
+    service_tier: Ignored = None
+    safety_identifier: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_retention: Ignored = None
+    prompt_cache_options: Ignored = None
 
 
-class StreamOptions(Part):
+class StreamOptions(BodyPart):
     include_usage: bool = False
-    include_obfuscation: Label = None
+    include_obfuscation: Ignored = None
 
 
-class TextPart(Part):
+class TextPart(BodyPart):
     text: str
 
 
-class Prediction(Part):
+class Prediction(BodyPart):
     content: Annotated[Many[TextPart], or_text(lambda text: {"text": text})]
 
 

@@ -12,11 +12,11 @@ from sse_starlette import ServerSentEvent
 from dotspec.chat.messages import ORIGIN, content_text
 from dotspec.results import Chunk
 from dotspec.server.body import Json
-from dotspec.server.calls import CHAT_OPTIONS, Body, Call, Label, Many, Part, Settings, function_tool, or_text
+from dotspec.server.calls import CHAT_OPTIONS, Body, BodyPart, Call, Ignored, Many, Settings, function_tool, or_text
 from dotspec.server.errors import ApiError
 from dotspec.server.protocols.completions import format_schema
 from dotspec.server.protocols.tokens import rendered
-from dotspec.server.replies import Block, BlockResponder, Events, event, new_id
+from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, new_id
 from dotspec.server.service import Service
 
 SIGNATURE = "unsigned"  # clients send thinking back only if it has one
@@ -25,26 +25,26 @@ _BILLING = "x-anthropic-billing-header:"
 _AS_TEXT = or_text(lambda text: {"type": "text", "text": text})
 
 
-class TextBlock(Part):
+class TextBlock(BodyPart):
     type: Literal["text"]
     text: str
 
 
-class OtherBlock(Part):
+class OtherBlock(BodyPart):
     """Text, thinking or anything else that the chat protocol has as a part of a message's content."""
 
     type: Literal["other"]
     given: Json
 
 
-class ToolUse(Part):
+class ToolUse(BodyPart):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Any = {}
 
 
-class ToolResult(Part):
+class ToolResult(BodyPart):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[Many[Json], _AS_TEXT] = []
@@ -59,7 +59,7 @@ def _wrap_other(block: Any) -> Any:
 ContentBlock = Annotated[ToolUse | ToolResult | OtherBlock, Field(discriminator="type"), BeforeValidator(_wrap_other)]
 
 
-class BlockMessage(Part):
+class BlockMessage(BodyPart):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[ContentBlock], _AS_TEXT]
 
@@ -76,7 +76,7 @@ class BlockMessage(Part):
             yield {"role": self.role, "content": parts, "tool_calls": calls}
 
 
-class ToolDefinition(Part):
+class ToolDefinition(BodyPart):
     type: Literal["custom"] = "custom"  # the others run at Anthropic, or have schemas that only its models know
     name: str
     description: str | None = None
@@ -93,7 +93,7 @@ class ToolChoice(Settings):
 class Thinking(Settings):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
-    display: Label = None
+    display: Ignored = None
 
 
 class OutputConfig(Settings):
@@ -127,12 +127,12 @@ class MessagesRequest(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None  # the older name of output_config.format
     context_management: ContextManagement = ContextManagement()
-    metadata: Label = None
-    cache_control: Label = None
-    service_tier: Label = None
-    speed: Label = None
-    inference_geo: Label = None
-    diagnostics: Label = None
+    metadata: Ignored = None
+    cache_control: Ignored = None
+    service_tier: Ignored = None
+    speed: Ignored = None
+    inference_geo: Ignored = None
+    diagnostics: Ignored = None
 
     def call(self) -> Call:
         system = "\n\n".join(block.text for block in self.system if not block.text.startswith(_BILLING))
@@ -187,16 +187,16 @@ class MessagesResponder(BlockResponder):
     def ping(self) -> Events:
         yield _event("ping")
 
-    def begin(self, block: Block) -> Events:
+    def begin(self, block: OutputBlock) -> Events:
         yield _event("content_block_start", index=len(self.blocks) - 1, content_block=_content(block))
 
-    def grow(self, block: Block, text: str) -> Events:
+    def grow(self, block: OutputBlock, text: str) -> Events:
         if block.kind == "call":
             yield self._delta("input_json", partial_json=text)
         else:
             yield self._delta(block.kind, **{block.kind: text})
 
-    def end(self, block: Block) -> Events:
+    def end(self, block: OutputBlock) -> Events:
         if block.kind == "thinking":
             yield self._delta("signature", signature=SIGNATURE)
         yield _event("content_block_stop", index=len(self.blocks) - 1)
@@ -234,7 +234,7 @@ def _event(kind: str, **fields: Any) -> ServerSentEvent:
     return event({"type": kind, **fields}, named=True)
 
 
-def _content(block: Block) -> Json:
+def _content(block: OutputBlock) -> Json:
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.text else ""}
     if block.kind == "text":

@@ -19,10 +19,10 @@ from dotspec.chat.messages import ORIGIN
 from dotspec.server.body import Json
 from dotspec.server.calls import (
     CHAT_OPTIONS,
+    BodyPart,
     Call,
-    Label,
+    Ignored,
     Many,
-    Part,
     Settings,
     TokenCount,
     function_tool,
@@ -32,7 +32,7 @@ from dotspec.server.calls import (
 )
 from dotspec.server.errors import ApiError
 from dotspec.server.protocols.completions import OpenAiBody, format_schema
-from dotspec.server.replies import Block, BlockResponder, Events, event, new_id
+from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, new_id
 from dotspec.server.service import Service
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -62,7 +62,7 @@ Content = Annotated[
 ]
 
 
-class Named(Part):
+class Named(BodyPart):
     name: str
     namespace: str = ""
 
@@ -71,13 +71,13 @@ class Named(Part):
         return f"{self.namespace}.{self.name}" if self.namespace else self.name
 
 
-class InputMessage(Part):
+class InputMessage(BodyPart):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
 
 
-class PastReasoning(Part):
+class PastReasoning(BodyPart):
     type: Literal["reasoning"]
     content: Content = []
     summary: Content = []
@@ -90,13 +90,13 @@ class PastCall(Named):
     input: str | None = None
 
 
-class CallOutput(Part):
+class CallOutput(BodyPart):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     output: Content | Json = []
 
 
-class OtherItem(Part):
+class OtherItem(BodyPart):
     """The work of a tool that runs at OpenAI, from a session that began there. The model gets a note of it."""
 
     type: Literal["other"]
@@ -135,13 +135,13 @@ class Function(Named):
         return function_tool(self.full_name, description=(self.description or "") + grammar, parameters=_FREE_TEXT)
 
 
-class Namespace(Part):
+class Namespace(BodyPart):
     type: Literal["namespace"]
     name: str
     tools: Many[Function]
 
 
-class CachedSearch(Part):
+class CachedSearch(BodyPart):
     """Codex offers a search of the server's own copy of the web. There is none here, so it is left out."""
 
     type: Literal["web_search"]
@@ -152,7 +152,7 @@ class NamedChoice(Named):
     type: Literal["function", "custom"]
 
 
-class AllowedTools(Part):
+class AllowedTools(BodyPart):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Many[NamedChoice]
@@ -160,14 +160,14 @@ class AllowedTools(Part):
 
 class Reasoning(Settings):
     effort: str | None = None
-    summary: Label = None
-    generate_summary: Label = None
-    context: Label = None
+    summary: Ignored = None
+    generate_summary: Ignored = None
+    context: Ignored = None
 
 
 class TextSettings(Settings):
     format: Json = {"type": "text"}
-    verbosity: Label = None  # a hint, which agents send by default
+    verbosity: Ignored = None  # a hint, which agents send by default
 
 
 class ResponsesRequest(OpenAiBody):
@@ -186,10 +186,10 @@ class ResponsesRequest(OpenAiBody):
     reasoning: Reasoning = Reasoning()
     text: TextSettings = TextSettings()
     include: Many[str] = []  # all but one name parts that no reply here has
-    truncation: Label = None  # a history that is too long is refused either way
-    stream_options: Label = None
-    client_metadata: Label = None
-    max_tool_calls: Label = None  # of built-in tools
+    truncation: Ignored = None  # a history that is too long is refused either way
+    stream_options: Ignored = None
+    client_metadata: Ignored = None
+    max_tool_calls: Ignored = None  # of built-in tools
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
 
@@ -276,13 +276,13 @@ class ResponsesResponder(BlockResponder):
     def ping(self) -> Events:
         yield self._event("response.in_progress", response=self._response)  # Codex does not count a comment as life
 
-    def begin(self, block: Block) -> Events:
+    def begin(self, block: OutputBlock) -> Events:
         item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
         yield self._event("response.output_item.added", output_index=len(self.blocks) - 1, item=item)
         if block.kind != "call":
             yield self._inside(block, "content_part.added", part=_part(block))
 
-    def grow(self, block: Block, text: str) -> Events:
+    def grow(self, block: OutputBlock, text: str) -> Events:
         if block.kind == "thinking":
             yield self._inside(block, "reasoning_text.delta", delta=text)
         elif block.kind == "text":
@@ -290,7 +290,7 @@ class ResponsesResponder(BlockResponder):
         elif self._functions[block.name].type == "function":
             yield self._inside(block, "function_call_arguments.delta", delta=text)
 
-    def end(self, block: Block) -> Events:
+    def end(self, block: OutputBlock) -> Events:
         item = self._item(block)
         if block.kind == "thinking":
             yield self._inside(block, "reasoning_text.done", text=block.text)
@@ -330,7 +330,7 @@ class ResponsesResponder(BlockResponder):
             },
         }
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: OutputBlock) -> Json:
         cut = block.kind != "call" and block is self.blocks[-1] and self.choices[0].finish_reason == "length"
         item: Json = {"id": _item_id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "thinking":
@@ -344,7 +344,7 @@ class ResponsesResponder(BlockResponder):
         text = json.loads(block.text).get("input") if block.text else None
         return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else block.text}
 
-    def _inside(self, block: Block, kind: str, **fields: Any) -> ServerSentEvent:
+    def _inside(self, block: OutputBlock, kind: str, **fields: Any) -> ServerSentEvent:
         place = {"item_id": _item_id(block), "output_index": len(self.blocks) - 1}
         return self._event(
             f"response.{kind}", **place, **({} if block.kind == "call" else {"content_index": 0}), **fields
@@ -354,11 +354,11 @@ class ResponsesResponder(BlockResponder):
         return event({"type": kind, "sequence_number": next(self._numbers), **fields}, named=True)
 
 
-def _item_id(block: Block) -> str:
+def _item_id(block: OutputBlock) -> str:
     return {"thinking": "rs_", "text": "msg_", "call": "fc_"}[block.kind] + block.id
 
 
-def _part(block: Block) -> Json:
+def _part(block: OutputBlock) -> Json:
     if block.kind == "thinking":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
