@@ -1,22 +1,23 @@
-"""Trained heads on published weights: each drafter alone, and all of them together.
+"""Default settings against plain decoding, on published weights.
 
-    python -m benchmarks.real_language [MODEL HEAD] [--kinds prose,code] [--tokens 128]
+    python -m benchmarks.real_language MODEL [--kinds prose,code] [--thinking] [--peer "PATH/TO/llama-server FLAGS"]...
 
-No prompt here is one that `train-head` sets. Every mode decodes each prompt in turn with the others, round by round.
+No prompt here is one that `train-head` sets, or that a drafter was tuned on. The two modes decode each prompt in turn,
+round by round. Each reply starts with a planner that has learnt nothing, as in `dotspec run`.
 """
 
 import argparse
-from collections import defaultdict
-from pathlib import Path
+import contextlib
+import shlex
+import statistics
 from typing import Any
 
 import dotspec
+from benchmarks import peers
 from benchmarks.harness import Row, begin, round_by_round, table
-from dotspec.bench import PROMPTS, by_position, cpu_name
+from dotspec.bench import PROMPTS, cpu_name
+from dotspec.drafters.planner import Planner
 from dotspec.kernels.isa import ISA
-
-SMOL = "hf:HuggingFaceTB/SmolLM2-{}-Instruct"
-HEAD = Path(__file__).parents[1] / "heads/smollm2-360m-instruct.gguf"
 
 
 def record(**properties: Any) -> dict[str, Any]:
@@ -33,6 +34,10 @@ KINDS: dict[str, list[tuple[str, Any]]] = {
         ("Our allotment floods every spring. Talk me through a few things that we could try.", None),
         ("Draft a couple of lines for a card to Uncle Bert, who retires from the railway next week.", None),
         ("In what ways did lighthouses matter to trade before radio?", None),
+        ("My sister wants to start running at fifty. How should she go about it?", None),
+        ("Why did the printing press spread so quickly across Europe?", None),
+        ("Tell a bedtime story about a tram that wanted to see the sea.", None),
+        ("What should a small bakery think about before it opens a second shop?", None),
     ],
     "code": [
         (PROMPTS["code"], None),
@@ -59,58 +64,60 @@ KINDS: dict[str, list[tuple[str, Any]]] = {
 }
 
 
-def measure(engine: dotspec.Engine, kinds: list[str], tokens: int) -> tuple[list[Row], list[Row]]:
-    """Speed-ups over plain decoding, and the head's acceptance."""
-    modes: dict[str, dict[str, Any]] = {
-        "plain": {"draft_tokens": 0},
-        "lookup alone": {"drafter": "lookup"},
-        "135M alone": {"drafter": "model"},
-        "head alone": {"drafter": "mtp"},
-        "default settings": {},
+def one_prompt(
+    engine: dotspec.Engine, question: str, others: dict[str, peers.Runner], **options: Any
+) -> dict[str, float]:
+    messages = [{"role": "user", "content": question}]
+    options = {"seed": 0} | engine.default_options(messages, **options) | options
+    plain = begin(engine, messages, draft_tokens=0, **options)
+    default = begin(engine, messages, **options)
+    default.decoder.planner = Planner()  # type: ignore[attr-defined]
+    rates = round_by_round({"plain": [plain], "default": [default]})
+    assert plain.sequence.tokens == default.sequence.tokens
+    stats = default.sequence.log.stats
+    figures = rates | {
+        "speed-up": rates["default"] / rates["plain"],
+        "tokens a pass": 1 + stats.accepted / stats.passes,
     }
-    seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    counts: dict[str, int] = defaultdict(int)
-    fixed: dict[str, dict[int, list[dotspec.Stats]]] = defaultdict(lambda: defaultdict(list))
-    warm_up = ("", ("Name some uses of copper.", None))
-    for kind, (question, schema) in [warm_up, *((name, case) for name in kinds for case in KINDS[name])]:
-        prompt = engine.render([{"role": "user", "content": question}])
-        options = {"max_tokens": tokens if kind else 32, "json_schema": schema}
-        turns = {mode: begin(engine, prompt, **options, **modes[mode]) for mode in modes}
-        rates = round_by_round({mode: [turn] for mode, turn in turns.items()})
-        text = turns["plain"].sequence.tokens
-        assert all(turn.sequence.tokens == text for turn in turns.values())
-        stats = {d: engine.generate(prompt, drafter="mtp", draft_tokens=d, **options).stats for d in (1, 3) if kind}
-        for name in (kind, "all") if kind else ():
-            counts[name] += (count := len(text) - len(prompt) - 1)
-            for mode in modes:
-                seconds[name][mode] += count / rates[mode]
-            for depth, own in stats.items():
-                fixed[name][depth].append(own)
+    prompt = plain.sequence.tokens[: plain.sequence.prompt_length]
+    count = len(plain.sequence.tokens) - len(prompt)
+    return figures | {name: 1 / run(prompt, count).step for name, run in others.items()}
 
-    speeds, acceptance = [], []
-    for name in [*kinds, "all"]:
-        plain = seconds[name].pop("plain")
-        ratios = {mode: plain / own for mode, own in seconds[name].items()}
-        speeds.append(Row(name, {"plain, tokens a second": counts[name] / plain} | ratios))
-        shares = [100 * at["accepted"] / at["drafted"] for depth in (1, 3) for at in by_position(fixed[name][depth])]
-        headings = "at depth 1", "at depth 3: first", "second", "third"
-        acceptance.append(Row(name, dict(zip(headings, shares, strict=False))))
-    return speeds, acceptance
+
+def geometric_means(label: str, runs: list[dict[str, float]]) -> Row:
+    return Row(label, {column: statistics.geometric_mean(run[column] for run in runs) for column in runs[0]})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.real_language", description=__doc__)
-    parser.add_argument("model", nargs="?", default=SMOL.format("360M"))
-    parser.add_argument("head", nargs="?", default=HEAD)
+    parser.add_argument("model")
+    parser.add_argument("--draft", default="auto")
     parser.add_argument("--kinds", default=",".join(KINDS))
+    parser.add_argument("--thinking", action="store_true", help="think, at the model's own sampling settings")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--peer", type=shlex.split, action="append", default=[], help="a server to time too, greedily")
+    parser.add_argument("--python", help="a Python that has llama-cpp-python, to time that too")
     given = parser.parse_args()
-    with dotspec.load(given.model, head=given.head, draft=SMOL.format("135M"), threads=given.threads) as engine:
-        speeds, acceptance = measure(engine, given.kinds.split(","), given.tokens)
-    print(f"{cpu_name()}, {ISA.name}, {given.threads} threads")
-    print(f"\nSpeed as a multiple of plain decoding's:\n\n{table(speeds)}")
-    print(f"\nPercent of the head's drafts that were accepted:\n\n{table(acceptance)}")
+    options = {"max_tokens": given.tokens, "thinking": given.thinking} | ({} if given.thinking else {"temperature": 0})
+
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(dotspec.load(given.model, draft=given.draft, threads=given.threads))
+        path = engine.model.weights.file.path
+        servers = {f"peer {i}": peers.server(command, path, given.threads) for i, command in enumerate(given.peer, 1)}
+        servers |= {"llama.cpp": peers.binding(given.python, path, given.threads)} if given.python else {}
+        others = {name: stack.enter_context(server) for name, server in servers.items()}
+        print(f"{cpu_name()}, {ISA.name}, {given.threads} threads: {engine.chat('Hi', max_tokens=1).stats.reason}")
+        one_prompt(engine, "Name some uses of copper.", others, **options | {"max_tokens": 16})
+        runs = {
+            kind: [
+                one_prompt(engine, question, others, json_schema=schema, **options) for question, schema in KINDS[kind]
+            ]
+            for kind in given.kinds.split(",")
+        }
+    rows = [geometric_means(kind, own) for kind, own in runs.items()]
+    rows.append(geometric_means("all", [run for own in runs.values() for run in own]))
+    print(f"\nTokens a second, as geometric means over the prompts:\n\n{table(rows)}")
 
 
 if __name__ == "__main__":

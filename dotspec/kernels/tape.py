@@ -125,7 +125,7 @@ class Tape:
         return np.asarray(lease)[:size].view(dtype).reshape(shape)
 
     def result(self, *shape: int) -> np.ndarray:
-        """Memory for a large result, which kernels must take whole. Each run writes a new array, and so saves a copy."""
+        """Room for a large result, which kernels must take whole. Each run writes a new array, which saves a copy."""
         if not self.backend.compiled:
             return self.empty(*shape)
         self._result = aligned_zeros(shape)
