@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--pause", type=float, default=10, help="mean seconds between a good client's requests")
     given = parser.parse_args()
     command = [sys.executable, "-m", "dotspec", "serve", "fable", "--port", "0", "--threads", "1"]
+    command += ["--max-body-bytes", str(2 << 20)]  # so that the last of OVERSIZED is refused
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(33) as pool:
         soak = Soak(next(int(m[1]) for line in server.stderr if (m := re.search(r":(\d+)/v1", line))), given.pause)
         log, process, waits, sizes = pool.submit(server.stderr.read), psutil.Process(server.pid), [], []
@@ -128,7 +129,7 @@ def main() -> None:
     print(f"Misdeeds: {dict(sorted(soak.misdeeds.items()))}")
     print(f"/health: {len(waits):,} answers, the slowest in {max(waits):.2f} s")
     print(f"Peak MiB in each tenth of the run: {tenths}. The server used {cores:.2f} cores.")
-    print(log.result(), end="")
+    print(re.sub(r"(?m)^POST .*\n", "", log.result()), end="")  # less the line for each request
     failed = any(misdeed.endswith((" 500", " 503")) for misdeed in soak.misdeeds)
     sys.exit(bool(wrong or failed or max(waits) >= 1 or max(tenths[-3:]) > 1.1 * max(tenths[3:7])))
 
