@@ -148,17 +148,8 @@ def _quantize_block(kind: RecordType, record: Value, index: Any, source: Value) 
             starts = _sums(ints, 4 * kind.run, by_short=SUMS_SHORTS) * -kind.zero
             kind.field(record, "starts", at * (8 // kind.run)).store(starts.to(i16) if SUMS_SHORTS else starts)
         if kind.offset_span:
-            _store_sums(kind, record, at, _sums(ints, kind.offset_span))
-
-
-def _store_sums(kind: RecordType, record: Value, group: Value, sums: Value) -> None:
-    if kind.block == 32:
-        kind.field(record, "sums", group).store(sums)
-        return
-    for i in range(sums.lanes):  # as int16, and each four in the order 0, 2, 1, 3 that formats.shorts_of gives
-        index = group * sums.lanes + i
-        place = index & ~3 | (index & 1) << 1 | index >> 1 & 1
-        (kind.field(record, "sums", 0) + 2 * place).store(sums.lane(i).to(i16))
+            sums = _sums(ints, kind.offset_span).to(i32 if groups == 1 else i16)
+            (kind.field(record, "sums", 0).as_pointer(sums.type) + at).store(sums)
 
 
 def _sums(ints: Value, span: int, by_short: bool = False) -> Value:

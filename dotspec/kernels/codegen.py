@@ -84,6 +84,9 @@ class Value:
     def store(self, value: Value) -> None:
         simd.write(_builder, self.ir, value.ir)
 
+    def as_pointer(self, element: Any) -> Value:
+        return Value(_builder.bitcast(self.ir, element.as_pointer()))
+
     def view(self, element: Any) -> Value:
         """The same bits as elements of another type."""
         lanes = self.lanes * _bits(self.element) // _bits(element)
@@ -92,8 +95,10 @@ class Value:
     def to(self, element: Any) -> Value:
         """The same numbers as another type. Integers widen with zeros, and are signed if they become floats."""
         kind = vector(element, self.lanes) if self.lanes else element
+        if element == self.element:
+            return self
         if element == f32:
-            return self if self.element == f32 else Value(_builder.sitofp(self.ir, kind))
+            return Value(_builder.sitofp(self.ir, kind))
         return Value((_builder.zext if element.width > self.element.width else _builder.trunc)(self.ir, kind))
 
     def repeat(self, lanes: int) -> Value:
@@ -133,6 +138,13 @@ def builder() -> Any:
 
 def concatenate(parts: Sequence[Value]) -> Value:
     return Value(simd.concatenate(_builder, [part.ir for part in parts]))
+
+
+def assemble(scalars: Sequence[Value]) -> Value:
+    lanes = vector(scalars[0].type, len(scalars))(ir.Undefined)
+    for i, scalar in enumerate(scalars):
+        lanes = _builder.insert_element(lanes, scalar.ir, i32(i))
+    return Value(lanes)
 
 
 def select(condition: Value, then: Any, otherwise: Any) -> Value:
@@ -213,7 +225,7 @@ def table(name: str, entries: Sequence[int]) -> Value:
         array.initializer = array.value_type(entries)
         array.global_constant = True
         array.linkage = "private"
-    return Value(_builder.bitcast(_builder.module.globals[name], i32.as_pointer()))
+    return Value(_builder.module.globals[name]).as_pointer(i32)
 
 
 def row(x: Rows, i: Any) -> Value:

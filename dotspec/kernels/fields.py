@@ -14,10 +14,11 @@ from llvmlite import ir
 
 from dotspec.kernels.codegen import (
     Value,
+    assemble,
     builder,
     by_register,
-    concatenate,
     constant,
+    loop,
     select,
     stack,
     table,
@@ -29,6 +30,7 @@ from dotspec.kernels.simd import HAS_HALVES, f32, i8, i16, i32, i64
 TILE = 2 * ISA.register  # two registers, so that each load of an activation serves two instructions
 INTS, FLOATS = vector(i32, TILE), vector(f32, TILE)
 ONES = 0x01010101  # times a mask for one byte, it makes a mask for all four in a lane
+NIBBLES = 15 * ONES
 
 _SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b"}.get(ISA.register)
 
@@ -41,6 +43,9 @@ class Block(NamedTuple):
 
     def word(self, at: Any) -> Value:
         return self._field(at, i32)
+
+    def words(self, at: Any, count: int) -> list[Value]:
+        return [self.word(at + 4 * i) for i in range(count)]
 
     def short(self, at: Any) -> Value:
         return self._field(at, i16).to(i32)
@@ -80,9 +85,12 @@ def from_half(bits: Value) -> Value:
     return select((bits & 0x7C00).equals(0x7C00), math.nan, finite)
 
 
-def byte(word: Value, i: int) -> Value:
-    """Byte i of each lane."""
-    return word >> 8 * i & 255
+def two_shorts(quad: Value, first: int) -> Value:
+    """Two neighbouring bytes of each lane, as a pair of int16."""
+    data = quad.view(i8)
+    zero = data.lanes
+    lanes = (byte for at in range(first, data.lanes, 4) for byte in (at, zero, at + 1, zero))
+    return data.pick(lanes, constant(0, data.type)).view(i32)
 
 
 def look_up_bytes(entries: Sequence[int], quad: Value) -> Value:
@@ -97,27 +105,18 @@ def look_up_bytes(entries: Sequence[int], quad: Value) -> Value:
     return found.view(i32)
 
 
-def look_up_shorts(entries: Sequence[int], indices: Value) -> Value:
-    """For AVX-512, which picks among 64 shorts in one instruction. A tree of those is quicker than loads."""
-    half = len(entries) // 2
-    if half == TILE:
-        lower, upper = (constant(list(part), indices.type) for part in (entries[:half], entries[half:]))
-        return by_register("llvm.x86.avx512.vpermi2var.hi.512", i16, lower, indices, upper)
-    lower, upper = (look_up_shorts(part, indices) for part in (entries[:half], entries[half:]))
-    return select((indices & half).equals(0), lower, upper)
+def look_up_pairs(name: str, entries: Sequence[int], pairs: Value, count: int) -> Value:
+    """For `count` vectors with two int16 indices in each lane, a pointer to twice as many vectors of their entries.
 
-
-def look_up_words(name: str, entries: Sequence[int], indices: Value) -> Value:
-    """Every lane replaced with its entry, by scalar loads. AMD's gathers take three times as long."""
+    It takes scalar loads, four lanes at a time. AMD's gathers are twice as slow, and AVX-512's permutes no quicker.
+    """
     words = table(name, entries)
-    spilled = stack(i64, TILE // 2)  # two indices in each
-    spilled.store(indices)
-    fours = []
-    for first in range(0, TILE // 2, 2):
-        four = vector(i32, 4)(ir.Undefined)
-        for i in range(2):
-            both = spilled[first + i]
-            four = builder().insert_element(four, words[both & 0xFFFFFFFF].ir, i32(2 * i))
-            four = builder().insert_element(four, words[both >> 32].ir, i32(2 * i + 1))
-        fours.append(Value(four))
-    return concatenate(fours)
+    found = stack(INTS, 2 * count)
+    for i in loop(count):
+        source = (pairs + i).as_pointer(i32)
+        target = (found + 2 * i).as_pointer(i32)
+        for first in range(0, TILE, 4):
+            both = [source[first + lane].to(i64) for lane in range(4)]
+            (target + first).store(assemble([words[pair & 0xFFFF] for pair in both]))
+            (target + TILE + first).store(assemble([words[pair >> 16] for pair in both]))
+    return found

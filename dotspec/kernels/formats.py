@@ -15,11 +15,11 @@ from gguf import GGMLQuantizationType as Type
 
 from dotspec.kernels import codebooks
 from dotspec.kernels.codegen import Value
-from dotspec.kernels.fields import ONES, Block, Decoded
+from dotspec.kernels.fields import NIBBLES, ONES, Block, Decoded, two_shorts
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.simd import f32
 
-NIBBLES, TWO_BITS = 15 * ONES, 3 * ONES
+TWO_BITS = 3 * ONES
 
 # x86 multiplies unsigned weights, and the others signed ones. That matters only to values that fill a byte.
 BIAS = 128 if ISA.is_x86 else 0
@@ -27,13 +27,9 @@ IQ4_VALUES = tuple(BIAS + v for v in (-127, -104, -83, -65, -49, -35, -22, -10, 
 DOUBLED_FP4_VALUES = tuple(12 + sign * v for sign in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
-def words(block: Block, at: Any, count: int = 8) -> list[Value]:
-    return [block.word(at + 4 * i) for i in range(count)]
-
-
 def nibbles(block: Block, at: Any) -> list[Value]:
     """32 values in 16 bytes: the low halves come first."""
-    return [word >> shift & NIBBLES for shift in (0, 4) for word in words(block, at, 4)]
+    return [word >> shift & NIBBLES for shift in (0, 4) for word in block.words(at, 4)]
 
 
 def five_bits(block: Block, at: int) -> list[Value]:
@@ -44,7 +40,7 @@ def five_bits(block: Block, at: int) -> list[Value]:
 
 def q8_0(block: Block) -> Decoded:
     """scale f16, 32 int8."""
-    return Decoded(lambda _: [word ^ BIAS * ONES for word in words(block, 2)], block.half(0))
+    return Decoded(lambda _: [word ^ BIAS * ONES for word in block.words(2, 8)], block.half(0))
 
 
 def q4_0(block: Block) -> Decoded:
@@ -77,13 +73,12 @@ def bytes_of(quads: list[Value]) -> list[Value]:
 
 
 def shorts_of(quads: list[Value]) -> list[Value]:
-    """Each quad's bytes as two pairs of int16: the even ones, then the odd."""
-    return [quad >> shift & 0x00FF00FF for quad in quads for shift in (0, 8)]
+    return [two_shorts(quad, first) for quad in quads for first in (0, 2)]
 
 
 def k_scales(block: Block) -> tuple[Value, list[Value], Value, list[Value]]:
     """scale f16, minimum f16, then 12 bytes with a 6-bit factor for each of the two in each of 8 groups."""
-    first, second, rest = words(block, 4, 3)
+    first, second, rest = block.words(4, 3)
     factors = bytes_of([first & 63 * ONES, rest & NIBBLES | first >> 2 & 48 * ONES])
     minimums = shorts_of([second & 63 * ONES, rest >> 4 & NIBBLES | second >> 2 & 48 * ONES])
     return block.half(0), factors, 0.0 - block.half(2), minimums
@@ -91,17 +86,17 @@ def k_scales(block: Block) -> tuple[Value, list[Value], Value, list[Value]]:
 
 def k_nibbles(block: Block, at: int, group: Any) -> list[Value]:
     """256 nibbles in 128 bytes: each run of 32 bytes holds two groups."""
-    return [word >> 4 * (group & 1) & NIBBLES for word in words(block, at + 32 * (group >> 1))]
+    return [word >> 4 * (group & 1) & NIBBLES for word in block.words(at + 32 * (group >> 1), 8)]
 
 
 def k_bit_pairs(block: Block, at: int, group: Any) -> list[Value]:
     """256 two-bit values in 64 bytes: each run of 32 bytes holds four groups."""
-    return [word >> 2 * (group & 3) & TWO_BITS for word in words(block, at + 32 * (group >> 2))]
+    return [word >> 2 * (group & 3) & TWO_BITS for word in block.words(at + 32 * (group >> 2), 8)]
 
 
 def k_bits(block: Block, at: int, group: Any) -> list[Value]:
     """256 bits in 32 bytes: each byte has one for every group."""
-    return [word >> group & ONES for word in words(block, at)]
+    return [word >> group & ONES for word in block.words(at, 8)]
 
 
 def stacked(lows: list[Value], highs: list[Value], shift: int) -> list[Value]:
@@ -122,15 +117,15 @@ def q6_k(block: Block) -> Decoded:
     """128 bytes of nibbles, in which each run of 64 holds four groups, 64 of bit pairs, 16 int8 factors, scale f16."""
 
     def quads(group: Any) -> list[Value]:
-        lows = [word >> 2 * (group & 2) & NIBBLES for word in words(block, 16 * (group & 4) + 32 * (group & 1))]
+        lows = [word >> 2 * (group & 2) & NIBBLES for word in block.words(16 * (group & 4) + 32 * (group & 1), 8)]
         return stacked(lows, k_bit_pairs(block, 128, group), 4)
 
-    return Decoded(quads, block.half(208), bytes_of(words(block, 192, 4)))
+    return Decoded(quads, block.half(208), bytes_of(block.words(192, 4)))
 
 
 def q2_k(block: Block) -> Decoded:
     """16 bytes with a 4-bit factor and minimum each, 64 of bit pairs, an f16 scale for each of the two."""
-    both = words(block, 0, 4)
+    both = block.words(0, 4)
     factors = bytes_of([word & NIBBLES for word in both])
     minimums = shorts_of([word >> 4 & NIBBLES for word in both])
     return Decoded(lambda group: k_bit_pairs(block, 16, group), block.half(80), factors, 0.0 - block.half(82), minimums)
@@ -138,7 +133,7 @@ def q2_k(block: Block) -> Decoded:
 
 def q3_k(block: Block) -> Decoded:
     """32 bytes of third bits, 64 of bit pairs, 16 six-bit factors in 8 bytes of nibbles and 4 of pairs, scale f16."""
-    lows = [word >> shift & NIBBLES for shift in (0, 4) for word in words(block, 96, 2)]
+    lows = [word >> shift & NIBBLES for shift in (0, 4) for word in block.words(96, 2)]
     highs = [block.word(104) >> 2 * i & TWO_BITS for i in range(4)]
     factors = [factor - 32 for factor in bytes_of(stacked(lows, highs, 4))]
     return Decoded(lambda g: stacked(k_bit_pairs(block, 32, g), k_bits(block, 0, g), 2), block.half(108), factors)
@@ -205,7 +200,7 @@ FORMATS = {
         Format(Type.IQ4_XS, iq4_xs, range(4, 136), range(8, 136), zero=BIAS, values=IQ4_VALUES),
         Format(Type.MXFP4, mxfp4, range(1, 17), range(1, 17), zero=12, values=DOUBLED_FP4_VALUES),
         Format(Type.IQ1_S, codebooks.iq1_s, range(2, 34), zero=9),
-        Format(Type.IQ1_M, codebooks.iq1_m, range(48), zero=9, span=16),
+        Format(Type.IQ1_M, codebooks.iq1_m, range(32), zero=9, span=16),
         Format(Type.IQ2_XXS, codebooks.iq2_xxs, range(2, 66), zero=43),
         Format(Type.IQ2_XS, codebooks.iq2_xs, range(2, 74), zero=43, span=16),
         Format(Type.IQ2_S, codebooks.iq2_s, range(2, 82), zero=43, span=16),

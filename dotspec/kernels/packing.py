@@ -79,9 +79,6 @@ def _group(format: Format, block: Value, group: Any) -> Value:
 
 def unpack(format: Format, block: Value, group: Any) -> Iterator[Value]:
     """The q of a group of a packed block, as eight quads."""
-    if not format.codes:
-        yield from format.decode(Block(block)).quads(group)
-        return
     for quad in read_quads(_group(format, block, group), format.bits):
         yield look_up_bytes(format.values, quad) if format.values else quad
 

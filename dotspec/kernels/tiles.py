@@ -67,6 +67,8 @@ class Slab:
         return self.factors[group * (32 // span) + 4 * quad // span] if self.is_one_block else None
 
     def quads(self, group: Any) -> Iterator[Value]:
+        if not self.format.codes:
+            return iter(self.decoded.quads(group))
         if self.is_one_block:
             return unpack(self.format, self.pointer, group)
         return unpack(self.format, self.pointer + group * self.group_size, 0)

@@ -46,20 +46,11 @@ def emulate(name):
             total = b.add(total, simd.pick(b, products, products, range(start, 32, 8)))
         return total
 
-    def permute(b, lower, indices, upper):
-        table, found = simd.concatenate(b, [lower, upper]), lower
-        indices = b.and_(indices, indices.type(table.type.count - 1))
-        for lane in map(simd.i32, range(lower.type.count)):
-            found = b.insert_element(found, b.extract_element(table, b.extract_element(indices, lane)), lane)
-        return found
-
     def spelt_out(b, function, result, *arguments):
         if "vpdpbusd" in function or "sdot" in function:
             return add_four_products(b, b.sext if "sdot" in function else b.zext, *arguments)
         if "smmla" in function:
             return two_by_two(b, *arguments)
-        if "vpermi2var" in function:
-            return permute(b, *arguments)
         if "tbl1" in function:  # the same for indices below 16
             return call(b, "llvm.x86.ssse3.pshuf.b.128", result, *arguments)
         half = ir.VectorType(result.element, result.count // 2)
