@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from time import perf_counter
 
 import dotspec
@@ -104,22 +105,33 @@ def long_context(setup: Setup) -> Iterator[Row]:
 
 
 def families(setup: Setup) -> Iterator[Row]:
-    """Random weights at real layer shapes. Costs are in plain steps; the speed-up is computed, for 75% acceptance"""
+    """Random weights at real layer shapes: tokens a second, plain and on a 256-token prompt, and MB (Linux only).
+    Costs are in plain steps; the speed-up is computed, for 75% acceptance"""
     for name in setup.chosen(*shapes.SHAPES):
         path, draft = shapes.write(name, setup.folder)
         with dotspec.load(path, draft=draft, threads=setup.threads, cache_bytes=0) as engine:
-            tokens = list(range(1000, 9000, 101))
+            tokens = list(range(1000, 26_856, 101))
             with binding(setup.python, path, setup.threads) as peer:
                 runners = {"dotspec": ours(engine, draft_tokens=0), "llama.cpp": peer}
-                timings = race(runners, [(tokens[:16], 16)] * 2 * setup.repeats)
-            rows = row_costs(engine.model, tokens)
-            # Random text would widen the short list, so the drafts are timed at the start of a reply.
-            runs = [engine.generate(tokens[:16], max_tokens=5, draft_tokens=3, ignore_eos=True).stats for _ in range(6)]
-        step = statistics.median(stats.draft_seconds / stats.drafted for stats in runs) / rows[0]["seconds"]
-        figures = _with_ratios({runner: median_speed(runs) for runner, runs in timings.items()})
-        figures |= {f"{row['rows']} rows": row["relative"] for row in rows[1:]} | {"draft step": step}
-        gain = max((1 + 0.75 * depth) / (rows[depth]["relative"] + depth * step) for depth in (1, 2, 3))
-        yield Row(name, figures | {"computed speed-up": gain})
+                timings = race(runners, [(tokens, 24)] * setup.repeats)
+            figures = _with_ratios({runner: median_speed(runs) for runner, runs in timings.items()})
+            seconds = {runner: statistics.median(t.prompt_seconds for t in runs) for runner, runs in timings.items()}
+            prefill = _with_ratios({runner: len(tokens) / value for runner, value in seconds.items()})
+            figures |= {f"prompt, {column}": value for column, value in prefill.items()}
+            if engine.model.supports_mtp:
+                figures |= _drafting_costs(engine, tokens[:80])
+        _, peak = _load_alone(path, setup.threads, len(tokens))
+        yield Row(name, figures | {"file": path.stat().st_size / 1e6, "peak memory": peak})
+
+
+def _drafting_costs(engine: dotspec.Engine, tokens: list[int]) -> dict[str, float]:
+    rows = row_costs(engine.model, tokens)
+    # Random text would widen the short list, so the drafts are timed at the start of a reply.
+    runs = [engine.generate(tokens[:16], max_tokens=5, draft_tokens=3, ignore_eos=True).stats for _ in range(6)]
+    step = statistics.median(stats.draft_seconds / stats.drafted for stats in runs) / rows[0]["seconds"]
+    gain = max((1 + 0.75 * depth) / (rows[depth]["relative"] + depth * step) for depth in (1, 2, 3))
+    costs = {f"{row['rows']} rows": row["relative"] for row in rows[1:]}
+    return costs | {"draft step": step, "computed speed-up": gain}
 
 
 _LOAD = """
@@ -127,9 +139,16 @@ import sys, time, dotspec.engine
 started = time.perf_counter()
 engine = dotspec.load(sys.argv[1], threads=int(sys.argv[2]))
 print(time.perf_counter() - started)
-engine.generate(list(range(1000, 1064)), max_tokens=4, ignore_eos=True)
+engine.generate(list(range(1000, 1000 + int(sys.argv[3]))), max_tokens=4, ignore_eos=True)
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
+
+
+def _load_alone(path: Path, threads: int, prompt_length: int) -> tuple[float, float]:
+    """Seconds to load, and the peak MB of one reply with default settings. The kernels must be compiled already."""
+    output = subprocess.check_output([sys.executable, "-c", _LOAD, path, str(threads), str(prompt_length)])
+    seconds, kibibytes = map(float, output.split())
+    return seconds, kibibytes * 1024e-6
 
 
 def low_bits(setup: Setup) -> Iterator[Row]:
@@ -142,10 +161,9 @@ def low_bits(setup: Setup) -> Iterator[Row]:
         ):
             runners = {"dotspec": ours(engine, draft_tokens=0), "llama.cpp": peer}
             timings = race(runners, [(list(range(1000, 1008)), 12)] * setup.repeats)
-        launches = [subprocess.check_output([sys.executable, "-c", _LOAD, path, str(setup.threads)]) for _ in range(2)]
-        seconds, peak = map(float, launches[-1].split())  # the first may compile
+        seconds, peak = _load_alone(path, setup.threads, 64)
         figures = _with_ratios({runner: median_speed(runs) for runner, runs in timings.items()})
-        yield Row(quant, figures | {"file": path.stat().st_size / 1e6, "peak memory": peak * 1024e-6, "load": seconds})
+        yield Row(quant, figures | {"file": path.stat().st_size / 1e6, "peak memory": peak, "load": seconds})
 
 
 _FIRST_TOKEN = """

@@ -3,9 +3,9 @@
     python -m benchmarks.shapes FOLDER [NAME ...]
 
 Layers, vocabulary and MTP head have their real sizes, in a Q4_K_M file's mix of types, so a layer costs what it really
-costs in any engine. Four things differ from the published files:
+costs in any engine. gpt-oss has its published mix, of MXFP4 and Q8_0. Four things differ from the published files:
 
-- The two models with experts have fewer layers, to stay near 5 GB. Their output matrix, and so a draft step, is
+- The models with experts have fewer layers, to stay near 5 GB. Their output matrix, and so a draft step, is
   therefore a larger share of a pass than it really is.
 - The text is noise and the head's drafts are rejected. These files measure the cost of a pass, not acceptance.
 - Tokens choose their experts almost independently. Where real neighbours agree more, a verify pass costs less.
@@ -55,12 +55,38 @@ GLM = Knobs(
     experts=64, experts_used=4, expert_width=1536, shared_width=1536,
     metadata={"{arch}.expert_weights_scale": 1.8, "{arch}.attention.layer_norm_rms_epsilon": 1e-5},
 )
+GEMMA3 = Knobs(
+    layers=34,  # all of them
+    width=2560, padding=262_144 - VOCAB_SIZE, context_length=131_072, attention_interval=6, output=False,
+    query_heads=8, kv_heads=4, head_width=256, window=1024, rope_base=1e6, ffn_width=10240, experts=0,
+)
+GPT_OSS = Knobs(
+    layers=8,  # of 24
+    width=2880, padding=201_088 - VOCAB_SIZE, context_length=131_072, ffn_width=2880,
+    query_heads=64, kv_heads=8, head_width=64, window=128, rope_base=150_000.0,
+    experts=32, experts_used=4, expert_width=2880,
+)
+LFM2 = Knobs(
+    layers=16,  # all of them, though with 5 of attention for 6
+    width=2048, padding=65_536 - VOCAB_SIZE, context_length=128_000, attention_interval=3, output=False,
+    query_heads=32, kv_heads=8, head_width=64, rope_base=1e6, ffn_width=8192, experts=0,
+)
+NEMOTRON = Knobs(
+    layers=52, pattern="M-M-M-M*-" + "M-M-M-M-M*-" * 3 + "M-M-M-M-M-",  # all of them
+    width=3072, padding=131_072 - VOCAB_SIZE, context_length=8192, ffn_width=12288, experts=0,
+    query_heads=32, kv_heads=8, head_width=128,
+    key_heads=8, value_heads_per_key=14, mamba_head_width=64, state_size=128,
+)
 DENSE = replace(QWEN, layers=24, experts=0, ffn_width=6144, query_heads=8, value_heads_per_key=1, output=False)  # 2B
 # fmt: on
 _MODELS = {
     "qwen36-35B-A3B": ("qwen35moe", families.qwen35, QWEN),
     "gemma4-E2B": ("gemma4", families.gemma4, GEMMA),
     "glm47-flash": ("deepseek2", families.deepseek2, GLM),
+    "gemma3-4B": ("gemma3", families.gemma, GEMMA3),
+    "gpt-oss-20b": ("gpt-oss", families.gpt_oss, GPT_OSS),
+    "lfm2-1.2B": ("lfm2", families.lfm2, LFM2),
+    "nemotron-h-4B": ("nemotron_h", families.nemotron_h, NEMOTRON),
 }
 SHAPES: list[str] = list(_MODELS)
 
@@ -156,7 +182,9 @@ class LargeFile(SyntheticFile):
 
     def matrix(self, name: str, *shape: int, gain: ArrayLike = 1.0) -> None:
         kind = q4_k_m_type(name, self.knobs)
-        if shape[-1] % 256:
+        if self.architecture == "gpt-oss":
+            kind = Type.MXFP4 if name.endswith("_exps") else Type.Q8_0
+        elif shape[-1] % 256:
             kind = _NARROW.get(kind, kind)
         self.drawn[f"{name}.weight"] = Drawn(shape, kind, float(np.median(gain)) / math.sqrt(shape[-1]))
 

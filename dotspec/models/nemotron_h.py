@@ -59,10 +59,10 @@ class NemotronH(Model):
         return Block(norm, attention, Norm.read(weights, "post_attention_norm"), read_experts(weights))
 
     def read_branch(self, weights: Weights, index: int, layout: Layout) -> Layer:
-        if width := weights.file.per_layer("feed_forward_length", index + 1)[index]:
-            return (
-                read_experts(weights) if weights.has("ffn_gate_inp") else FeedForward(weights, width, Op.SQUARED_RELU)
-            )
+        if weights.has("ffn_gate_inp"):
+            return read_experts(weights)
+        if weights.has("ffn_up"):  # the converter may give such a block a feed_forward_length of 0
+            return FeedForward(weights, weights.tensor("ffn_up").shape[0], Op.SQUARED_RELU)
         if has_attention(weights, index):
             return read_attention(weights, index, layout, no_rope)
         return Mamba2(weights, layout)

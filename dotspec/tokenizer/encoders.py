@@ -1,9 +1,10 @@
 """Ordinary text to token ids. Special tokens have been cut out before text gets here.
 
-All three schemes are byte-pair encoding, run by the `tokenizers` library: start from single symbols and keep joining
-the neighbours whose merge ranks first. They differ in what a symbol is and where the ranks come from.
+All three schemes are byte-pair encoding: start from single symbols and keep joining the neighbours whose merge ranks
+first. They differ in what a symbol is and where the ranks come from. The `tokenizers` library runs the first two.
 """
 
+import heapq
 import re
 from collections.abc import Callable
 from typing import Any
@@ -49,23 +50,64 @@ def _gemma4(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
 def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Encoder:
     """Symbols are characters. The file lists no merges: any two tokens that spell a third merge, ranked by its score.
 
-    Among equal scores the leftmost pair should win. Ranking longer left halves first has that effect on runs of
-    spaces, which is where vocabularies have ties.
+    Listing those pairs for the library takes 3 s and 300 MB with Gemma 3's vocabulary, so the merging is done here.
     """
     assert vocabulary.scores is not None
     scores = vocabulary.scores.tolist()
-    unreachable = set(vocabulary.of_type(CONTROL, UNUSED))
+    for token in vocabulary.of_type(CONTROL, UNUSED):
+        ids.pop(vocabulary.tokens[token], None)
     unbreakable = {vocabulary.tokens[token].replace(" ", SPACE): token for token in vocabulary.unbreakable}
-    ranked = sorted(
-        (-scores[token], -cut, text[:cut], text[cut:])
-        for text, token in ids.items()
-        if token not in unreachable
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    )
-    bpe = _bpe(ids | unbreakable, [(left, right) for _, _, left, right in ranked], byte_fallback=True)
-    bpe.add_tokens(list(unbreakable))
-    return lambda text: _ids(bpe, text.replace(" ", SPACE))
+    unbreakables = re.compile(f"({'|'.join(map(re.escape, sorted(unbreakable, reverse=True))) or '(?!)'})")
+    # No merge reaches across the start of a word, unless some token has that character before a space.
+    before_space = set(re.findall(f"(?s).(?={SPACE})", "".join(text for text in ids if SPACE in text[1:])))
+    word_starts = re.compile(f"(?<![{re.escape(''.join(before_space | {SPACE}))}])(?={SPACE})")
+
+    def spell(symbol: str) -> list[int]:
+        if symbol in ids:
+            return [ids[symbol]]
+        return [ids[name] for byte in symbol.encode() if (name := f"<0x{byte:02X}>") in ids]
+
+    def encode(text: str) -> list[int]:
+        tokens: list[int] = []
+        words: dict[str, list[int]] = {}
+        for i, part in enumerate(unbreakables.split(text.replace(" ", SPACE))):
+            if i % 2:
+                tokens.append(unbreakable[part])
+                continue
+            for word in word_starts.split(part):
+                if word not in words:
+                    words[word] = [token for symbol in _merge_by_score(word, ids, scores) for token in spell(symbol)]
+                tokens += words[word]
+        return tokens
+
+    return encode
+
+
+def _merge_by_score(word: str, ids: dict[str, int], scores: list[float]) -> list[str]:
+    """Keep joining the neighbours whose token scores best, and among equals the leftmost."""
+    end_of = list(range(1, len(word) + 1))  # by the start of each symbol; 0 once it has been joined to its left
+    start_of = list(range(-1, len(word)))  # by the end of each symbol
+    candidates: list[tuple[float, int, int]] = []
+
+    def consider(start: int, end: int) -> None:
+        if (token := ids.get(word[start:end])) is not None:
+            heapq.heappush(candidates, (-scores[token], start, end))
+
+    for start in range(len(word) - 1):
+        consider(start, start + 2)
+    while candidates:
+        _, start, end = heapq.heappop(candidates)
+        middle = end_of[start]
+        if not 0 < middle < end or end_of[middle] != end:  # one of the two has been joined to another meanwhile
+            continue
+        end_of[start] = end
+        end_of[middle] = 0
+        start_of[end] = start
+        if start > 0:
+            consider(start_of[start], end)
+        if end < len(word):
+            consider(start, end_of[end])
+    return [word[start:end] for start, end in enumerate(end_of) if end]
 
 
 def _ids(bpe: tokenizers.Tokenizer, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from tests.fixtures.comparing import (
     clear_prompt,
     error,
 )
-from tests.fixtures.synthetic_gguf import QUANTS, write_model
+from tests.fixtures.synthetic_gguf import QUANTS, build_model, write_model
 
 BACKENDS = ("numba", "numpy")
 
@@ -87,3 +87,12 @@ def test_deepseek2_caches_its_latent_once(tmp_path):
     path = write_model(tmp_path / "m.gguf", **VARIANTS["deepseek2-published-head-sizes"])
     with dotspec.load(path, backend="numpy") as engine:
         assert engine.model.layout.bytes_for(1024) == 1024 * 2 * (512 + 64) * 2  # two layers of float16
+
+
+def test_long_rope_takes_its_short_factors_in_a_short_context(tmp_path):
+    file, tokens = build_model("phi3", long_rope=True), list(b"Once upon a time")
+    path = file.write(tmp_path / "m.gguf")
+    file.tensors["rope_factors_long.weight"] = file.tensors["rope_factors_short.weight"]
+    for context, expected in (128, file.write(tmp_path / "short.gguf")), (129, path):
+        with dotspec.load(path, context=context, backend="numpy") as engine:
+            assert error(engine.logits(tokens), reference.logits(expected, tokens)) < FLOAT_LIMIT

@@ -228,3 +228,19 @@ def test_any_value_under_any_key_works_or_is_a_model_error(scheme):
                 tokenizer = Tokenizer(good | {key: value})
                 assert all(0 <= token < len(tokenizer) for token in tokenizer.prompt("hello abc é\n"))
                 tokenizer.decode(range(len(tokenizer))).encode()
+
+
+def test_gemma3s_whitespace_and_html_match_whole_and_stay_text():
+    metadata = sentencepiece({"▁<": 0, "  ": -9, "\n\n": -9, "<td>": -9, "<start_of_turn>": -9}, add_space_prefix=False)
+    metadata["tokenizer.ggml.token_type"][-4:] = [4] * 4
+    tokenizer, text = Tokenizer(metadata), "a   <td>\n\n"
+    assert pieces(tokenizer, text) == ["a", "  ", " ", "<td>", "\n\n"]
+    assert tokenizer.encode_ordinary(text) == tokenizer.encode(text)
+    assert tokenizer.special_ids.isdisjoint(tokenizer.encode(text)) and "<start_of_turn>" in tokenizer.specials
+
+
+def test_phi3_drops_the_whitespace_after_a_marker():
+    metadata = sentencepiece({"<|end|>": 0})
+    phi3, llama = (Tokenizer(metadata | {"general.architecture": name}) for name in ("phi3", "llama"))
+    assert phi3.encode("<|end|>\n a") == llama.encode("<|end|>a") != llama.encode("<|end|>\n a")
+    assert phi3.encode("<s>\na") == llama.encode("<s>\na")
