@@ -6,7 +6,10 @@ block's bits are moved into the order that is quickest to read: first its scales
 A group of b-bit codes is b vectors. Each of their bytes holds as many whole codes as fit. The bits left over, taken
 together, hold the remaining ones. For Q6_K that makes three vectors of four quads:
 
-    vector 0: dd aaaaaa     vector 1: dd bbbbbb     vector 2: dd cccccc
+    x = ..aaaaaa     y = ..bbbbbb     z = ..cccccc          d = (x >> 6 ^ y >> 4 ^ z >> 2) & 63
+
+Those shifts drag in bits of whole codes too. Packing knows which, and flips the leftover bits to cancel them, so
+unpacking needs only one mask.
 """
 
 from __future__ import annotations
@@ -33,7 +36,7 @@ class Piece(NamedTuple):
 
 
 @functools.cache
-def pieces(bits: int) -> list[list[Piece]]:
+def _pieces(bits: int) -> list[list[Piece]]:
     """The pieces of each of a group's eight quads. A quad made of leftovers follows those that left them."""
     quads: list[list[Piece]] = []
     leftovers: list[Piece] = []
@@ -52,23 +55,26 @@ def pieces(bits: int) -> list[list[Piece]]:
     return quads
 
 
-def _shifted(value: Value, right: int) -> Value:
-    return value >> right if right >= 0 else value << -right
-
-
 def read_quads(pointer: Value, bits: int) -> Iterator[Value]:
-    """A group's codes. Each quad is read only when it is asked for, so that few registers are taken."""
-    load = functools.cache(lambda index: (pointer + index * VECTOR).load(INTS))
-    for quad in pieces(bits):
-        parts = [_shifted(load(piece.vector), piece.shift) & piece.mask * ONES for piece in quad]
-        yield functools.reduce(operator.or_, parts)
+    """A group's codes. Each vector is loaded only when it is needed, and used up at once, to take few registers."""
+    quads = _pieces(bits)
+    sums: dict[int, Value] = {}  # by quad, of its pieces so far
+    for index in range(bits):
+        packed = (pointer + index * VECTOR).load(INTS)
+        for i, quad in enumerate(quads):
+            for piece in quad:
+                if piece.vector == index:
+                    sums[i] = sums[i] ^ packed >> piece.shift if i in sums else packed >> piece.shift
+        yield from (sums[i] & (2**bits - 1) * ONES for i, quad in enumerate(quads) if quad[-1].vector == index)
 
 
-def write_quads(pointer: Value, bits: int, quads: list[Value]) -> None:
+def _write_quads(pointer: Value, bits: int, quads: list[Value]) -> None:
     vectors = [constant(0, INTS)] * bits
-    for quad, own in zip(quads, pieces(bits), strict=True):
+    whole_first = sorted(zip(_pieces(bits), quads, strict=True), key=lambda pair: len(pair[0]))
+    for own, quad in whole_first:
+        dragged = functools.reduce(operator.xor, [vectors[piece.vector] >> piece.shift for piece in own])
         for piece in own:
-            vectors[piece.vector] |= _shifted(quad & piece.mask * ONES, -piece.shift)
+            vectors[piece.vector] |= ((quad ^ dragged) & piece.mask * ONES) << piece.shift
     for index, packed in enumerate(vectors):
         (pointer + index * VECTOR).store(packed)
 
@@ -99,7 +105,7 @@ def _rearrange(format: Format, target: Value, interleaved: Value) -> None:
         (target + place * TILE).store((interleaved + at * TILE).load(vector(kind, TILE)))
     decoded = format.decode(Block(interleaved))
     for group in loop(format.weights // 32):
-        write_quads(_group(format, target, group), format.bits, list(decoded.quads(group)))
+        _write_quads(_group(format, target, group), format.bits, list(decoded.quads(group)))
 
 
 @functools.cache

@@ -13,7 +13,6 @@ the rows beside it.
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +25,8 @@ from dotspec.kernels.formats import Format
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.packing import VECTOR, read_quads, unpack
 from dotspec.kernels.simd import f32, i8, i32
+
+PREFETCHING_TURNS = 4
 
 
 class Turns(NamedTuple):
@@ -94,12 +95,18 @@ class RegisterTile(NamedTuple):
     def kind(self) -> RecordType:
         return RecordType.of(self.slab.format)
 
-    def add_to(self, sums: list[Value]) -> list[Value]:
+    def add_to(self, pointer: Value) -> None:
+        """Add the products to the rows' vectors in memory."""
         slab = self.slab
+        places = [pointer + i for i in range(len(self.records))]
         if slab.is_one_block:
-            empty = [dot.empty_total(has_factors=True)] * len(sums)
-            return self.add_block(0, slab.decoded, fold(slab.groups, self.add_group, empty), sums)
-        return fold(slab.groups, self.add_small_block if slab.format.is_quantized else self.add_column, sums)
+            totals = fold(slab.groups, self.add_group, [dot.empty_total(has_factors=True)] * len(places))
+            sums = self.add_block(0, slab.decoded, totals, [place[0] for place in places])
+        else:
+            add = self.add_small_block if slab.format.is_quantized else self.add_column
+            sums = fold(slab.groups, add, [place[0] for place in places])
+        for place, total in zip(places, sums, strict=True):
+            place.store(total)
 
     def add_column(self, column: Value, sums: list[Value]) -> list[Value]:
         self.read_ahead(column)
@@ -147,26 +154,30 @@ def multiply(slab: Slab, records: Value, turns: Turns, sums: Value, ahead: Any, 
     most = ISA.tile_rows
     record_size = RecordType.of(format).dtype.itemsize
     must_look_up = format.is_quantized and not format.codes
-    # Prefetches are spread evenly over the turns. But the first turn, or the panel, takes the whole slab at once.
-    stride = slab.group_size // turns.number
+    # Prefetches are spread evenly over the first turns. But one turn of several, or a panel, takes a slab in a rush.
+    spread = minimum(turns.number, PREFETCHING_TURNS)
+    stride = slab.group_size // spread
     start = slab.pointer + select((turns.number > 1) | must_look_up, constant(slab.groups * slab.group_size), 0)
 
-    def read_ahead(turn: Value, group: Value) -> None:
-        position = start + (turn * slab.groups + group) * stride
-        for attempt in loop(tries):
-            for line in range(math.ceil(slab.group_size / 64)):
-                prefetch(position + (attempt + 1) * ahead + 64 * line)
+    def prefetch_further(_: Value, positions: list[Value]) -> list[Value]:
+        position = positions[0] + ahead
+        for line in range(0, slab.group_size, 64):
+            prefetch(position + line)
+        return [position]
+
+    def prefetch_group(turn: Value, group: Value) -> None:
+        with when(turn < spread):
+            fold(tries, prefetch_further, [start + (turn * slab.groups + group) * stride])
 
     def take_turns(fewest: int, quads: Callable[[Any], Iterator[Value]]) -> None:
         for turn in loop(turns.number):
+            read_ahead = functools.partial(prefetch_group, turn)
             first = turn * turns.size + minimum(turn, turns.larger)
             size = turns.size + (turn < turns.larger).to(turn.type)
             for count in range(fewest, most + 1):
                 with when(size.equals(count)):
                     own = [records + first * record_size + i * record_size for i in range(count)]
-                    tile = RegisterTile(slab, own, quads, functools.partial(read_ahead, turn))
-                    for i, total in enumerate(tile.add_to([sums[first + i] for i in range(count)])):
-                        (sums + first + i).store(total)
+                    RegisterTile(slab, own, quads, read_ahead).add_to(sums + first)
 
     if format.bits == 8 or not format.is_quantized:  # there is nothing to unpack
         take_turns(1, slab.quads)
