@@ -12,7 +12,6 @@ from time import perf_counter
 
 import dotspec
 from benchmarks import shapes
-from benchmarks.bandwidth import Bandwidth
 from benchmarks.harness import STORIES, Row, Setup, long_prompt, median_speed, race, speed, story_cases, take_turns
 from benchmarks.peers import WORKER, Runner, binding, ours, server
 from dotspec.bench import row_costs
@@ -39,18 +38,11 @@ def _with_ratios(speeds: dict[str, float]) -> dict[str, float]:
 
 def plain(setup: Setup) -> Iterator[Row]:
     """Plain decoding, in tokens a second"""
-    bandwidth = Bandwidth(setup.threads)
     for name in setup.chosen(*FABLES, "smol-1.7B-Q4_K_M", "smol-1.7B-Q8_0", "smol-135M-Q8_0"):
         with _all_engines(setup, name, draft_tokens=0) as (engine, runners):
             case = story_cases(engine)[0][0], 64 if "135M" in name else 12
-            reads, timings = [], {runner: [] for runner in runners}
-            for _ in range(setup.repeats):
-                reads.append(bandwidth())
-                for runner, runs in race(runners, [case] * 2).items():
-                    timings[runner] += runs
-            speeds, read = {runner: median_speed(runs) for runner, runs in timings.items()}, statistics.median(reads)
-            share = 100 * speeds["dotspec"] * engine.model.pass_bytes / read
-            yield Row(name, _with_ratios(speeds) | {"read GB/s": read / 1e9, "% of limit": share})
+            speeds = {runner: median_speed(runs) for runner, runs in race(runners, [case] * 2 * setup.repeats).items()}
+            yield Row(name, _with_ratios(speeds) | {"weights, GB/s": speeds["dotspec"] * engine.model.pass_bytes / 1e9})
 
 
 def mtp(setup: Setup) -> Iterator[Row]:

@@ -195,30 +195,7 @@ def scratch(b: Builder, count: Value) -> Value:
 @leaf(types.void)
 def prefetch(b: Builder, pointer: Value) -> None:
     """Start fetching a cache line into L2. Any address is safe."""
-    _prefetch(b, pointer, 0)
-
-
-def prefetcher(most: int) -> Any:
-    """A leaf that does so for `count` lines, up to `most`. They are written out, which LLVM will not do for a loop."""
-
-    @leaf(types.void)
-    def prefetch_lines(b: Builder, pointer: Value, count: Value) -> None:
-        for line in range(most):
-            with b.if_then(b.icmp_signed(">", count, i64(line))):
-                _prefetch(b, pointer, line)
-
-    return prefetch_lines
-
-
-def _prefetch(b: Builder, pointer: Value, line: int) -> None:
-    address = b.gep(b.bitcast(pointer, i8.as_pointer()), [i32(64 * line)])
-    call(b, "llvm.prefetch.p0", ir.VoidType(), address, i32(0), i32(2), i32(1))
-
-
-@leaf(types.void)
-def keep_rolled(b: Builder) -> None:
-    """Stops LLVM from unrolling the loops around it. Setting that up costs more than a loop of a few turns does."""
-    b.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(pointer, i8.as_pointer()), i32(0), i32(2), i32(1))
 
 
 # Arithmetic.
