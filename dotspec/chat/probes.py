@@ -54,6 +54,9 @@ def shows_tools(render: Render) -> bool:
 def needed_repairs(render: Render, fixed: Collection[Repair] = ()) -> frozenset[Repair]:
     """The `fixed` repairs, and the fewest others under which the template loses the least."""
     conversations = list(map(_made_up, _CONVERSATIONS))
+    as_result, as_user = (render(_made_up(letters)[0], [history.with_calls_as_text]) for letters in ("U1R", "U1U"))
+    if as_result and as_result == as_user:  # a fetched page would speak as the user
+        fixed = {*fixed, history.with_results_as_text}
 
     def faults(repairs: Collection[Repair]) -> int:
         return sum(_faults(render(messages, repairs), words) for messages, words in conversations)

@@ -105,6 +105,11 @@ def test_each_family_gets_past_calls_as_it_demands():
     assert turns(lfm, LOOP)[1] == "assistant:Look<|tool_call_start|>[tide(), clock()]<|tool_call_end|>"
 
 
+def test_a_result_never_passes_for_a_users_words():
+    source = template(calls="[]").replace("m.role", "m.role.replace('tool', 'user')")
+    assert turns(source, LOOP[:3])[2] == "user:<tool_response>\nnoon\n</tool_response>"
+
+
 def test_a_schema_that_the_template_cannot_show_is_listed_in_the_system_message():
     source = template(before=refuse("'clock' in tools | string"))
     assert '"name": "clock"' in turns(source, [ASK], tools=TOOLS)[0].removeprefix("user:")
