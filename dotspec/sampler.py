@@ -13,7 +13,6 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -21,10 +20,8 @@ from dotspec.errors import ModelError, RequestError
 from dotspec.options import AUTO_DEPTH, Options
 from dotspec.results import TokenLogprob
 
-# A token far below the best needs rare noise to win. Those that lack it are ruled out at each distance, in units of
-# the temperature, until few are left.
-DISTANCES = 7.0, 4.0, 2.0
-FEW = 4096
+FEW = 1024  # tokens that are quicker to draw noise for than to rule out
+MOST_USUAL_NOISE = math.log(256)  # the Gumbel noise of a token whose top bits are not all zero stays below this
 
 
 class Noise:
@@ -57,27 +54,24 @@ def _exponential(bits: np.ndarray) -> np.ndarray:
 
 
 def _gumbel_max(scores: np.ndarray, ids: np.ndarray | None, best: int, temperature: float, noise: Noise) -> int:
-    """The index of the highest `score / temperature + noise`, where `best` is that of the highest score."""
-    if len(scores) == 1:
-        return 0
-    rivals = np.arange(len(scores)) if len(scores) <= FEW else _rivals(scores, ids, best, temperature, noise)
-    gaps = scores[rivals].astype(np.float64) - scores[best]
-    return rivals[np.argmax(gaps - temperature * np.log(_exponential(noise.bits(_narrow(ids, rivals)))))]
+    """The index of the highest `score / temperature + noise`, where `best` is that of the highest score.
 
+    Only one token in 256 has unusually high noise. The best of those sets a bar, which few of the others can reach.
+    """
 
-def _rivals(scores: np.ndarray, ids: np.ndarray | None, best: int, temperature: float, noise: Noise) -> np.ndarray:
-    """The indices that may win. To beat the best from d below, a token needs an exponential e**d times smaller."""
+    def race(rivals: np.ndarray) -> tuple[int, float]:
+        gaps = scores[rivals].astype(np.float64) - scores[best]
+        noisy = gaps - temperature * np.log(_exponential(noise.bits(_narrow(ids, rivals))))
+        first = noisy.argmax()
+        return int(rivals[first]), noisy[first]
+
+    if len(scores) <= FEW:
+        return race(np.arange(len(scores)))[0] if len(scores) > 1 else 0
     top = noise.top(len(scores)) if ids is None else noise.top(int(ids.max()) + 1)[ids]
-    # The best token's exponential is at most this: the bound for the next higher top bits.
-    own = -math.log(max(1 - (int(top[best]) + 1) / 256, 2.0**-33))
-    rivals: Any = None
-    for distance in DISTANCES:
-        is_near = _narrow_by(scores, rivals) >= scores[best] - np.float32(distance * temperature)
-        is_lucky = _narrow_by(top, rivals) <= min(255, int(own * math.exp(-distance) * 256))
-        rivals = _narrow(rivals, np.flatnonzero(is_near | is_lucky))
-        if len(rivals) <= FEW:
-            break
-    return rivals
+    leader, bar = race(np.append(np.flatnonzero(top == 0), best))
+    least = np.float32(scores[best] + bar - temperature * MOST_USUAL_NOISE)
+    rivals = np.flatnonzero(scores >= least)
+    return leader if rivals.tolist() in ([], [leader]) else race(np.append(rivals, leader))[0]
 
 
 def top_indices(scores: np.ndarray, count: int) -> np.ndarray:
@@ -98,7 +92,7 @@ def require_numbers(highest_logit: float) -> None:
 def token_logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
     best = logits.max()
     require_numbers(best)
-    total = float(best) + math.log(_mass(logits, best))
+    total = float(best) + math.log(_weights(logits, best).sum())
     top = top_indices(logits, alternatives).tolist() if alternatives else []
     return TokenLogprob(token, float(logits[token]) - total, [(other, float(logits[other]) - total) for other in top])
 
@@ -176,38 +170,32 @@ class Sampler:
         noise = self._noise(position)
         nucleus = None
         while True:
-            if places is None:
-                running = scores
-                winner = _gumbel_max(scores, ids, best, temperature, noise)
-            else:
-                running = scores[places]
-                winner = _gumbel_max(running, _narrow(ids, places), int(running.argmax()), temperature, noise)
+            running = scores if places is None else scores[places]
+            highest = best if places is None else int(running.argmax())
+            winner = _gumbel_max(running, ids if places is None else _narrow(ids, places), highest, temperature, noise)
             index = int(winner if places is None else places[winner])
             if options.top_p == 1 or index == best:
                 return index
             # Top-p without a sort: the winner stands if the tokens ahead of it do not fill the nucleus.
             # Otherwise the nucleus lies among those, and they compete again, with the same noise.
-            ahead = np.flatnonzero(running >= running[winner])
-            ahead = ahead[(ahead < winner) | (running[ahead] > running[winner])]
-            nucleus = nucleus or options.top_p * _mass(after_top_k, top)
-            if _mass(running[ahead], top) < nucleus:
+            weights = _weights(running, top)
+            if nucleus is None:
+                nucleus = options.top_p * (weights if running is after_top_k else _weights(after_top_k, top)).sum()
+            is_ahead = np.concatenate([running[:winner] >= running[winner], running[winner:] > running[winner]])
+            if np.multiply(weights, is_ahead, out=weights).sum() < nucleus:
                 return index
-            places = _narrow(places, ahead)
+            places = _narrow(places, np.flatnonzero(is_ahead))
 
 
-def _mass(scores: np.ndarray, best: float) -> float:
+def _weights(scores: np.ndarray, best: float) -> np.ndarray:
+    """Probabilities, as multiples of the best token's."""
     weights = scores - best
-    return np.exp(weights, out=weights).sum()
+    return np.exp(weights, out=weights)
 
 
 def _narrow(values: np.ndarray | None, kept: np.ndarray) -> np.ndarray:
     """values[kept], where None stands for 0, 1, 2..."""
     return kept if values is None else values[kept]
-
-
-def _narrow_by(values: np.ndarray, kept: np.ndarray | None) -> np.ndarray:
-    """values[kept], where None stands for all."""
-    return values if kept is None else values[kept]
 
 
 def _locate(tokens: np.ndarray, ids: np.ndarray | None, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -62,10 +62,10 @@ class Cursor:
         ids, logits = scores
         temperature = self._sampler.options.temperature
         logits = self._sampler.adjust(logits, ids, self.text, self.allowed(), self.depth)
-        top = float(logits.max())
+        top = logits.item(logits.argmax())  # quicker than `max`
         if not math.isfinite(top):
             return None
-        near = np.flatnonzero(logits >= top - NEAR * max(1, temperature))  # the others hardly count, for a guess
+        near = (logits >= top - NEAR * max(1, temperature)).nonzero()[0]  # for a guess, the others hardly count
         gaps = logits[near] - top
         tokens = near if ids is None else ids[near]
         index = int(gaps.argmax())
