@@ -129,7 +129,7 @@ def _drafting_costs(engine: dotspec.Engine, tokens: list[int]) -> dict[str, floa
 _LOAD = """
 import sys, time, dotspec.engine
 started = time.perf_counter()
-engine = dotspec.load(sys.argv[1], threads=int(sys.argv[2]))
+engine = dotspec.load(sys.argv[1], threads=int(sys.argv[2]), draft=None)
 print(time.perf_counter() - started)
 engine.generate(list(range(1000, 1000 + int(sys.argv[3]))), max_tokens=4, ignore_eos=True)
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
@@ -137,7 +137,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 
 def _load_alone(path: Path, threads: int, prompt_length: int) -> tuple[float, float]:
-    """Seconds to load, and the peak MB of one reply with default settings. The kernels must be compiled already."""
+    """Seconds to load, and the peak MB of one reply with no draft model. The kernels must be compiled already."""
     output = subprocess.check_output([sys.executable, "-c", _LOAD, path, str(threads), str(prompt_length)])
     seconds, kibibytes = map(float, output.split())
     return seconds, kibibytes * 1024e-6

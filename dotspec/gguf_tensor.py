@@ -52,6 +52,7 @@ _FLOAT_FIELDS = {
     }.items()
     for name in names.split()
 }
+_LARGEST_FAULT = 2 << 20  # reading one byte may map in so many around it
 _SCAN_BYTES = 1 << 20  # of the file at a time, so that the temporary arrays stay in cache
 
 
@@ -94,8 +95,8 @@ class Mapping:
     def release(self, part: np.ndarray) -> None:
         start = part.ctypes.data - self._address
         if hasattr(mmap, "MADV_DONTNEED") and 0 <= start < len(self.content):
-            slack = start % mmap.PAGESIZE
-            self.content.madvise(mmap.MADV_DONTNEED, start - slack, part.nbytes + slack)
+            slack = start % _LARGEST_FAULT
+            self.content.madvise(mmap.MADV_DONTNEED, start - slack, slack + part.nbytes + _LARGEST_FAULT)
 
     def _changed(self) -> ModelError:
         return ModelError(f"{self.path} has changed since it was loaded, or can no longer be read. Load it again.")
