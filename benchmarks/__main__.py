@@ -17,6 +17,7 @@ MEASURES = {
         against_peers.plain,
         against_peers.mtp,
         against_peers.prompt,
+        against_peers.longer_prompt,
         against_peers.long_context,
         against_peers.families,
         against_peers.low_bits,

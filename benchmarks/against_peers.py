@@ -70,14 +70,22 @@ def mtp(setup: Setup) -> Iterator[Row]:
         yield Row(name, figures)
 
 
-def prompt(setup: Setup) -> Iterator[Row]:
-    """Reading a prompt, in tokens a second; dotspec fills the head's cache too"""
+def _prefill(setup: Setup, length: int, repeats: int) -> Iterator[Row]:
     for name in setup.chosen(*FABLES):
         with _all_engines(setup, name) as (engine, runners):
-            for length, repeats in ((256, 2), (2048, 1))[: 2 if "2B" in name else 1]:
-                timings = race(runners, [(long_prompt(engine, length), 1)] * repeats)
-                seconds = {runner: statistics.mean(t.prompt_seconds for t in runs) for runner, runs in timings.items()}
-                yield Row(f"{name}, {length:,}", _with_ratios({runner: length / s for runner, s in seconds.items()}))
+            timings = race(runners, [(long_prompt(engine, length), 1)] * repeats)
+        seconds = {runner: statistics.mean(t.prompt_seconds for t in runs) for runner, runs in timings.items()}
+        yield Row(name, _with_ratios({runner: length / own for runner, own in seconds.items()}))
+
+
+def prompt(setup: Setup) -> Iterator[Row]:
+    """Prefill of 256 tokens, in tokens a second; dotspec fills the head's cache too"""
+    return _prefill(setup, 256, 2 * setup.repeats)
+
+
+def longer_prompt(setup: Setup) -> Iterator[Row]:
+    """The same for 2,048 tokens"""
+    return _prefill(setup, 2048, 1)
 
 
 def long_context(setup: Setup) -> Iterator[Row]:
