@@ -35,7 +35,7 @@ from dotspec.kernels.simd import Bytes, Words, i8
 from dotspec.kernels.tape import Backend, Tape
 from dotspec.kernels.tiles import Slab, Turns, multiply
 
-TAPER = 16  # a matrix's first task is at most so many times its last
+TAPER = 4  # a last task is at most this part of the largest that is allowed
 JOB_ROWS = 64  # rows that share one reading of the weights; their records must stay in L2
 SUM_VECTORS = 128  # running sums of a task, one for each stream and row; they must stay in L1
 
@@ -119,19 +119,27 @@ def _write(target: Value, result: Value, room: Value, add: Any) -> None:
 
 def make_jobs(runs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
     """Jobs for consecutive runs of rows, each given as (matrix, row count)."""
-    jobs, first = [], 0
+    jobs = []
+    first = 0
     for index, count in runs:
         jobs += [(index, first + at, min(JOB_ROWS, count - at)) for at in range(0, count, JOB_ROWS)]
         first += count
     return jobs
 
 
-def cut_into_tasks(tiles: int, largest: int, threads: int) -> np.ndarray:
-    """The tasks' edges. They shrink toward the end, so that quick and slow threads finish together."""
-    edges = [0]
-    while left := tiles - edges[-1]:
-        edges.append(edges[-1] + min(left, max(1, min(largest, max(largest // TAPER, left // (2 * threads))))))
-    return np.array(edges, np.int64)
+def cut_into_tasks(tiles: list[int], costs: list[int], largest: int, threads: int) -> list[np.ndarray]:
+    """The edges of the tasks of matrices that run together, given how many tiles each has, and a tile's cost.
+
+    Tasks come in rounds, with one for each thread. A round takes half of what is left, so that quick and slow threads
+    finish together. But each task starts its reading cold, so the last round takes all once its tasks are small.
+    """
+    ends = np.cumsum(np.multiply(tiles, costs))
+    cuts = [0]
+    while (left := math.ceil((ends[-1] - cuts[-1]) / threads)) > 0:
+        size = left if left * TAPER <= largest else min(largest, math.ceil(left / 2))
+        cuts += range(cuts[-1] + size, cuts[-1] + size * threads + 1, size)
+    places = (count + np.rint((cuts - end) / cost) for count, cost, end in zip(tiles, costs, ends, strict=True))
+    return [np.unique(own.clip(0, count)).astype(np.int64) for own, count in zip(places, tiles, strict=True)]
 
 
 def matmul(
@@ -151,19 +159,20 @@ def matmul(
     Both are read when the tape runs. `reading` replaces the backend's own choice.
     """
     order = np.arange(math.prod(x.shape[:-1])) if order is None else order
-    rows, threads = len(order), tape.backend.threads
+    rows = len(order)
     jobs = np.array(make_jobs([(0, rows)])) if jobs is None else jobs
     job_rows = max(1, rows // len(jobs))
     reading = reading or tape.backend.tuning.reading(job_rows)
     kinds = [RecordType.of(matrix.format) for matrix in matrices]
     records = {kind: make_records(tape, x, order, kind) for kind in dict.fromkeys(kinds)}
-    for i, (matrix, out) in enumerate(zip(matrices, outs, strict=True)):
+    tiles = [math.ceil(out.shape[-1] / TILE) for out in outs]
+    costs = [matrix.tile_size * max(1, job_rows // 8) for matrix in matrices]
+    all_edges = cut_into_tasks(tiles, costs, reading.task_bytes, math.ceil(tape.backend.threads / len(jobs)))
+    for i, (matrix, out, edges) in enumerate(zip(matrices, outs, all_edges, strict=True)):
         assert x.shape[-1] == matrix.columns and out.shape[-1] <= matrix.rows and math.prod(out.shape[:-1]) == rows
         if matrix.packed is None and tape.backend.compiled:
             room = tape.empty(min(matrix.count, len(jobs)), matrix.size, dtype=np.uint8)
             tape.host(_pack_for_jobs, tape.backend, matrix, jobs, room)
-        tile_work = matrix.tile_size * max(1, job_rows // 8)
-        edges = cut_into_tasks(math.ceil(out.shape[-1] / TILE), reading.task_bytes // tile_work, threads)
         sizes = edges, len(edges) - 1, matrix.columns, matrix.tile_size, reading.streams, reading.ahead, reading.tries
         arguments = out, records[kinds[i]], matrix, jobs, add, *sizes
         tape.add(matmul_kernel(matrix.format), len(jobs) * (len(edges) - 1), *arguments, joined=i > 0)

@@ -4,10 +4,12 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dotspec.kernels import tuner
 from dotspec.kernels.formats import FORMATS
-from dotspec.kernels.matmul import make_jobs, matmul
+from dotspec.kernels.matmul import cut_into_tasks, make_jobs, matmul
 from dotspec.kernels.settings import Reading
 from tests.fixtures.synthetic_gguf import QUANTS
 from tests.kernels.running import TWINS, assert_close, assert_same_bits, compiled, cuts, matrix_of, normal, run
@@ -107,6 +109,18 @@ def test_no_way_of_reading_changes_a_bit(quant):
         expected = times(compiled(), x, matrix, reading=Reading(1, 512, 1, 4 << 20))
         for streams, prefetch, task in itertools.product(tuner.STREAMS, tuner.PREFETCHES, (1, *tuner.TASK_BYTES)):
             assert_same_bits(times(compiled(2), x, matrix, reading=Reading(streams, *prefetch, task)), expected)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 300), st.integers(1, 99)), min_size=1, max_size=4),
+    st.integers(1, 2000),
+    st.integers(1, 9),
+)
+def test_tasks_cover_every_tile_once(matrices, largest, threads):
+    tiles, costs = zip(*matrices, strict=True)
+    for edges, count, cost in zip(cut_into_tasks(tiles, costs, largest, threads), tiles, costs, strict=True):
+        assert edges[0] == 0 and edges[-1] == count
+        assert 0 < np.diff(edges).min() <= np.diff(edges).max() <= largest / cost + 1
 
 
 @pytest.mark.parametrize("packed", [True, False])
