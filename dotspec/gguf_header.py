@@ -70,7 +70,8 @@ def read_header(path: Path, content: mmap.mmap) -> Header:
         raise ModelError(f"{path} is {_describe_foreign(content[:512])}")
     reader = _Reader(path, content)
     reader.check_version()
-    tensor_count, key_count = reader.count("tensors"), reader.count("keys")
+    tensor_count = reader.count("tensors")
+    key_count = reader.count("keys")
 
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
@@ -179,7 +180,8 @@ class _Reader:
             return self.string()
         if kind != GGUFValueType.ARRAY:
             raise self.damaged(f"key {key[:80]!r} has value type {kind}, which GGUF does not define")
-        kind, count = self.scalar("<I"), self.scalar("<Q")
+        kind = self.scalar("<I")
+        count = self.scalar("<Q")
         if kind == GGUFValueType.STRING:
             return self.strings(count)
         if kind == GGUFValueType.BOOL:
@@ -194,7 +196,9 @@ class _Reader:
         self.strings_left -= count
         if self.strings_left < 0:
             raise self.damaged(f"it claims more than {MAX_STRINGS:,} strings")
-        content, limit, end = self.content, self.limit, self.position
+        content = self.content
+        limit = self.limit
+        end = self.position
         length_at = struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):
@@ -208,11 +212,13 @@ class _Reader:
         return strings
 
     def tensor_entry(self) -> TensorEntry:
-        name, axes = self.string(), self.scalar("<I")
+        name = self.string()
+        axes = self.scalar("<I")
         if len(name) > 256 or axes > 4:
             raise self.damaged(f"the entry for tensor {name[:80]!r} has too long a name or more than 4 axes")
         shape = tuple(reversed([self.scalar("<Q") for _ in range(axes)])) or (1,)
-        code, offset = self.scalar("<I"), self.scalar("<Q")
+        code = self.scalar("<I")
+        offset = self.scalar("<Q")
         if code not in GGML_QUANT_SIZES:
             raise unsupported_type(self.path, name, _OTHER_TYPES.get(code, f"number {code}"))
         kind = GGMLQuantizationType(code)

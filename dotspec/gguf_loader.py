@@ -292,7 +292,7 @@ class GGUFFile:
             return False
         # A head that lost only its nextn tensors looks like a layer. In Qwen's hybrids it gives itself away: it is
         # attention at a place where the pattern calls for a recurrent layer.
-        is_qwen_hybrid = self.architecture.startswith("qwen") and "blk.0.ssm_a" in self.tensors
+        is_qwen_hybrid = "blk.0.ssm_a" in self.tensors and "blk.0.ssm_d" not in self.tensors  # Mamba-2 has both
         if is_qwen_hybrid and f"blk.{block}.ssm_a" not in self.tensors:
             return (block + 1) % self.integer("full_attention_interval", 4) == 0
         return True

@@ -96,7 +96,7 @@ class Mapping:
         start = part.ctypes.data - self._address
         if hasattr(mmap, "MADV_DONTNEED") and 0 <= start < len(self.content):
             slack = start % _LARGEST_FAULT
-            self.content.madvise(mmap.MADV_DONTNEED, start - slack, slack + part.nbytes + _LARGEST_FAULT)
+            self.content.madvise(mmap.MADV_DONTNEED, start - slack, slack + part.nbytes)
 
     def _changed(self) -> ModelError:
         return ModelError(f"{self.path} has changed since it was loaded, or can no longer be read. Load it again.")

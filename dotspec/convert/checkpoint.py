@@ -77,7 +77,8 @@ class Stored:
 
     def slabs(self, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """The given rows (default all) of the tensor seen as a matrix, in order, as float32 pieces."""
-        height, width = math.prod(self.shape[:-1]), self.shape[-1]
+        height = math.prod(self.shape[:-1])
+        width = self.shape[-1]
         rows = np.arange(height) if rows is None else rows
         step = max(1, SLAB_VALUES // width)
         for start in range(0, len(rows), step):
@@ -134,7 +135,9 @@ def _read_shard(path: Path) -> dict[str, Stored]:
         for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
-            dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            dtype = entry["dtype"]
+            shape = tuple(entry["shape"])
+            begin, end = entry["data_offsets"]
             if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
                 raise damaged
             if dtype not in _DTYPES:

@@ -71,7 +71,8 @@ class Plan:
         if config.values.get("hidden_act", "silu") != "silu" or config.values.get("use_sliding_window"):
             raise config.refuse("an activation other than silu, or a sliding window, is not part of this architecture")
 
-        self.vocab, self._width = config.size("vocab_size"), config.size("hidden_size")
+        self.vocab = config.size("vocab_size")
+        self._width = config.size("hidden_size")
         self._heads = config.size("num_attention_heads")
         self._kv_heads = config.size("num_key_value_heads", self._heads)
         self._head_width = config.size("head_dim", self._width // self._heads)
@@ -131,8 +132,10 @@ class Plan:
             self._feed_forward(f"{source}.mlp", target, inner)
 
     def _attention(self, source: str, target: str) -> None:
-        width, head = self._width, self._head_width
-        queries, keys = self._heads * head, self._kv_heads * head
+        width = self._width
+        head = self._head_width
+        queries = self._heads * head
+        keys = self._kv_heads * head
         gated = 2 if self._hybrid else 1  # each query head is followed by its output gate
         for part, size in (("q", gated * queries), ("k", keys)):
             rows = self._interleaved(f"{source}.{part}_proj.weight", size) if self._is_llama else None
@@ -150,12 +153,16 @@ class Plan:
         return np.arange(size).reshape(-1, 2, self._head_width // 2).swapaxes(1, 2).ravel()
 
     def _delta_net(self, source: str, target: str) -> None:
-        size, width = self.config.size, self._width
-        key_heads, value_heads = size("linear_num_key_heads"), size("linear_num_value_heads")
-        state, taps = size("linear_key_head_dim"), size("linear_conv_kernel_dim")
+        size = self.config.size
+        width = self._width
+        key_heads = size("linear_num_key_heads")
+        value_heads = size("linear_num_value_heads")
+        state = size("linear_key_head_dim")
+        taps = size("linear_conv_kernel_dim")
         if size("linear_value_head_dim") != state or value_heads % key_heads:
             raise self.config.refuse("DeltaNet's value heads must be a multiple of its key heads, and as wide")
-        inner, first_value = value_heads * state, 2 * key_heads * state
+        inner = value_heads * state
+        first_value = 2 * key_heads * state
         channels = first_value + inner
         self._check(f"{source}.in_proj_qkv.weight", (channels, width))
         self.keys |= {
@@ -186,8 +193,10 @@ class Plan:
         self._linear(f"{source}.down_proj", f"{target}.ffn_down{suffix}", self._width, inner)
 
     def _experts(self, source: str, target: str) -> None:
-        size, width = self.config.size, self._width
-        count, inner = size("num_experts"), size("moe_intermediate_size")
+        size = self.config.size
+        width = self._width
+        count = size("num_experts")
+        inner = size("moe_intermediate_size")
         shared = size("shared_expert_intermediate_size")
         self.keys |= {
             "expert_count": count,
@@ -204,7 +213,8 @@ class Plan:
         if f"{source}.experts.gate_up_proj" in self._left:  # already stacked, each expert's gate rows first
             fused = self._pop(f"{source}.experts.gate_up_proj", (count, 2 * inner, width))
             rows = np.arange(count * 2 * inner).reshape(count, 2, inner)
-            slabs["gate"], slabs["up"] = fused.slabs(rows[:, 0].ravel()), fused.slabs(rows[:, 1].ravel())
+            slabs["gate"] = fused.slabs(rows[:, 0].ravel())
+            slabs["up"] = fused.slabs(rows[:, 1].ravel())
             slabs["down"] = self._pop(f"{source}.experts.down_proj", (count, width, inner)).slabs()
         else:
             for part, shape in shapes.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dotspec.convert.checkpoint import INDEX, read_config, shard_names
-from dotspec.convert.families import architecture
+from dotspec.convert.families import ROTATION_MANIFEST, architecture
 from dotspec.convert.repository import REPOSITORY_ID, DownloadError, Repository
 from dotspec.convert.vocabulary import NAMED_TEMPLATES
 from dotspec.errors import ModelError
@@ -16,7 +16,7 @@ from dotspec.locks import exclusive
 SCRATCH = "checkpoint"  # in a repository's store: what is downloaded only to be converted
 _SMALL_FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja", "chat_template.json", INDEX,
+    "chat_template.jinja", "chat_template.json", INDEX, ROTATION_MANIFEST,
 )  # fmt: skip
 
 

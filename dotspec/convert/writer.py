@@ -46,7 +46,8 @@ def convert(
     overwrite: bool = False,
 ) -> Path:
     """Convert a checkpoint's folder or repository id to the GGUF file `out`. `progress(done, total)` counts bytes."""
-    out, quant = Path(os.path.expanduser(out)), str(quant).upper()
+    out = Path(os.path.expanduser(out))
+    quant = str(quant).upper()
     if quant not in QUANTS:
         raise RequestError(f"Cannot convert to {quant}: choose {', '.join(QUANTS)}. llama-quantize makes the others.")
     try:
@@ -99,7 +100,8 @@ def _write(
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
         total += size
 
-    writer.fout, writer.state = [file], gguf.WriterState.EMPTY  # type: ignore[list-item]
+    writer.fout = [file]  # type: ignore[list-item]
+    writer.state = gguf.WriterState.EMPTY
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

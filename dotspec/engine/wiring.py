@@ -9,7 +9,6 @@ from dotspec import hub
 from dotspec.engine.text import raw_text_rules
 from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
-from dotspec.hub import ollama
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.tape import Backend
 from dotspec.models import ASSISTANTS, FAMILIES, Model, trained_head
@@ -120,8 +119,7 @@ def open_file(source: Source) -> GGUFFile:
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"A model is named by a path or a string, not by {type(source).__name__}.")
     file = GGUFFile(hub.resolve(source))
-    if name := ollama.name_of(source):
-        ollama.apply_modelfile(name, file.metadata)
+    hub.apply_modelfile(source, file.metadata)
     return file
 
 

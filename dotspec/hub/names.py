@@ -8,6 +8,7 @@ import logging
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from dotspec.convert.repository import REPOSITORY_ID, Repository
 from dotspec.errors import ModelError
@@ -84,6 +85,12 @@ def open_repository(model: str, *, offline: bool = False) -> tuple[Repository, s
             f"{model!r} does not name a repository. Write hf:OWNER/REPO, with @REVISION or :QUANT if you like."
         )
     return Repository(name, offline=offline), quant
+
+
+def apply_modelfile(model: object, metadata: dict[str, Any]) -> None:
+    """Add an Ollama model's own settings to its file's keys. Other names have none."""
+    if name := _unprefixed(model, "ollama:"):
+        ollama.apply_modelfile(name, metadata)
 
 
 def _unprefixed(model: object, prefix: str) -> str | None:

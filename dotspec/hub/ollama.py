@@ -48,12 +48,6 @@ _TEMPLATES = {
 }
 
 
-def name_of(model: object) -> str | None:
-    """NAME[:TAG] if `model` is "ollama:NAME[:TAG]", and no file is called so."""
-    is_name = str(model).startswith("ollama:") and not os.path.isfile(str(model))
-    return str(model).removeprefix("ollama:") if is_name else None
-
-
 def model_file(name: str) -> Path:
     layers = _layers(name)
     if "adapter" in layers:

@@ -60,7 +60,8 @@ from dotspec.kernels.tape import Tape
 WIDEST_HEAD = 1024  # a task keeps its queries and their sums on the stack
 QUERIES = 32  # that share one reading of the cache
 HALF_NAN = 0x7E00
-STRANDS, RUN = 32, 4  # page p belongs to strand p // RUN % STRANDS
+STRANDS = 32  # page p belongs to strand p // RUN % STRANDS
+RUN = 4
 
 
 class Slot(NamedTuple):
@@ -187,7 +188,8 @@ def _accumulate(
             w3, w4, w5 = load_halves(p + 3 * width), load_halves(p + 4 * width), load_halves(p + 5 * width)
             w6, w7 = load_halves(p + 6 * width), load_halves(p + 7 * width)
             for i in range(count):
-                a, total = x + (i * x_stride + step), sums + (i * width + at)
+                a = x + (i * x_stride + step)
+                total = sums + (i * width + at)
                 half = fma(w3, a[3], fma(w2, a[2], fma(w1, a[1], fma(w0, a[0], load(total)))))
                 store(total, fma(w7, a[7], fma(w6, a[6], fma(w5, a[5], fma(w4, a[4], half)))))
 
@@ -227,7 +229,8 @@ def _attend(
 
     With several `splits` it takes only some strands, and leaves them in `strands` for `_gather`.
     """
-    split, task = task // (tasks // splits), task % (tasks // splits)
+    split = task // (tasks // splits)
+    task = task % (tasks // splits)
     span = span_at(spans, task // parts // heads)
     head = task // parts % heads
     group = q.heads // heads
@@ -235,13 +238,16 @@ def _attend(
     count = min(per_part, span.rows * group - first)
     if count <= 0:
         return
-    key_width, value_width = padded(q.width), padded(out.width)
+    key_width = padded(q.width)
+    value_width = padded(out.width)
     offset += head * PAGE * (key_width + padded(stored))
     queries = scratch(count * key_width)
     scores = scratch(count * PAGE)
     places = as_words(address_of(scratch(2 * count)))  # each query's index in q and out
-    sums, running = scratch(count * value_width), scratch(2 * count)  # of a strand
-    all_sums, all_running = scratch(count * value_width), scratch(2 * count)
+    sums = scratch(count * value_width)  # the softmax of one strand
+    running = scratch(2 * count)
+    all_sums = scratch(count * value_width)  # and that of the strands merged so far
+    all_running = scratch(2 * count)
     turned = as_halves(address_of(scratch(4 * value_width)))  # the values of 8 positions
     for i in range(count):
         places[i] = (span.row + (first + i) // group) * q.heads + head * group + (first + i) % group
@@ -301,7 +307,8 @@ def _attend(
 def _gather(task: int, tasks: int, out: Rows, strands: Floats, sinks: Floats) -> None:
     """`strands` is (queries, STRANDS, padded width + LANES): the sums, then the running maximum and total."""
     width = padded(out.width)
-    sums, running = scratch(width), scratch(2)
+    sums = scratch(width)
+    running = scratch(2)
     for query in share(out.size, task, tasks):
         softmax.start(sums, running, sinks[query % out.heads], width)
         for strand in range(STRANDS):

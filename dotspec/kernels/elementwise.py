@@ -66,7 +66,9 @@ class Op(IntEnum):
 
 
 GELU_1, GELU_3 = 1.5957691216057308, 0.07135481627260025  # the tanh form is a * sigmoid(GELU_1 a + GELU_3 a**3)
-SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0  # gpt-oss: a * sigmoid(slope * a) * (b + 1), with a and |b| held to the limit
+# gpt-oss's activation is a * sigmoid(slope * a) * (b + 1), with a and |b| clamped to the limit.
+SWIGLU_SLOPE = 1.702
+SWIGLU_LIMIT = 7.0
 
 
 def sigmoid_twin(x: np.ndarray) -> np.ndarray:

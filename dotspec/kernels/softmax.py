@@ -34,10 +34,12 @@ def step(scores: Floats, start: int, stop: int, running: Floats, sums: Floats, w
     for at in range(0, PAGE, LANES):
         store(scores + at, keep_lanes(load(scores + at), start - at, stop - at, UNSEEN))
         largest = maximum(largest, load(scores + at))
-    top, total = lane_max(largest), splat(0.0)
+    top = lane_max(largest)
+    total = splat(0.0)
     if top > running[0]:
         shrink = exp(splat(running[0] - top))
-        running[0], running[1] = top, running[1] * first_lane(shrink)
+        running[0] = top
+        running[1] *= first_lane(shrink)
         for at in range(0, width, LANES):
             store(sums + at, load(sums + at) * shrink)
     for at in range(0, PAGE, LANES):
@@ -51,14 +53,16 @@ def clear(sums: Floats, running: Floats, count: int, width: int) -> None:
     for at in range(0, count * width, LANES):
         store(sums + at, splat(0.0))
     for i in range(count):
-        running[2 * i], running[2 * i + 1] = NO_SCORE, 0
+        running[2 * i] = NO_SCORE
+        running[2 * i + 1] = 0
 
 
 @jit
 def start(sums: Floats, running: Floats, sink: float, width: int) -> None:
     """Begin one query's softmax with a score whose value is zero. A sink of NO_SCORE changes nothing."""
     clear(sums, running, 1, width)
-    running[0], running[1] = sink, 1
+    running[0] = sink
+    running[1] = 1
 
 
 @jit
@@ -67,7 +71,8 @@ def merge(sums: Floats, running: Floats, strand_sums: Floats, strand_running: Fl
     if strand_running[1] != 0:
         top = max(running[0], strand_running[0])
         old, new = exp(splat(running[0] - top)), exp(splat(strand_running[0] - top))
-        running[0], running[1] = top, first_lane(fma(new, strand_running[1], old * running[1]))
+        running[0] = top
+        running[1] = first_lane(fma(new, strand_running[1], old * running[1]))
         for at in range(0, width, LANES):
             store(sums + at, fma(new, load(strand_sums + at), old * load(sums + at)))
 

@@ -113,7 +113,8 @@ class Model:
 
     def read_head(self, weights: Weights) -> Head:
         """The head in this model's own file, or in a second one."""
-        file, own = weights.file, self.weights.file
+        file = weights.file
+        own = self.weights.file
         if (file.architecture, weights.dim) != (own.architecture, self.dim):
             raise ModelError(
                 f"{file.path} is a head for {file.architecture} of hidden width {weights.dim}, but {own.path} is "

@@ -55,11 +55,13 @@ class Card:
     @classmethod
     def describe(cls, model: Any) -> Card:
         """The card of an untrained head."""
-        file, size = model.weights.file, len(model.tokenizer)
+        file = model.weights.file
+        size = len(model.tokenizer)
         special = [
             token for token in range(size) if token in model.tokenizer.special_ids or not model.tokenizer.piece(token)
         ]
-        name, vocabulary = file.text("general.name", file.path.stem), _vocabulary_digest(model, size, special)
+        name = file.text("general.name", file.path.stem)
+        vocabulary = _vocabulary_digest(model, size, special)
         return cls(name, file.architecture, file.trunk_blocks, file.fingerprint(), size, special, vocabulary, [], [])
 
     @classmethod
@@ -103,23 +105,28 @@ def _vocabulary_digest(model: Any, size: int, special: list[int]) -> str:
 
 class TrainedHead:
     def __init__(self, weights: Weights, trunk: Any) -> None:
-        file, dim = weights.file, weights.dim
+        file = weights.file
+        dim = weights.dim
         self.card = card = Card.read(file)
         card.check_fits(file, trunk)
         favourites = sorted({token for token in card.favourites if token < trunk.vocab_size})
-        self.embedding, self._output = trunk.embedding, Output(trunk.backend, trunk.output.matrix, favourites)
+        self.embedding = trunk.embedding
+        self._output = Output(trunk.backend, trunk.output.matrix, favourites)
 
         self.heads = file.integer("attention.head_count", maximum=64)
         key, value = (head_width(weights, f"attention.{part}_length") for part in ("key", "value"))
         self.layout = Layout()
         self.slot = self.layout.claim_attention(1, key, value)
         self.layout.claim(fixed_size=2 * dim)  # the last pair
-        self.rms, self.head_rms = Norm.scaling(1, dim, weights.eps), Norm.scaling(1, key, weights.eps)
+        self.rms = Norm.scaling(1, dim, weights.eps)
+        self.head_rms = Norm.scaling(1, key, weights.eps)
         self.q = Linear(weights, "attn_q", self.heads * key, 2 * dim)
         self.q_scale = weights.floats("attn_q_norm", self.heads * key)  # each head has its own
-        self.k, self.v = Linear(weights, "attn_k", key, 4 * dim), Linear(weights, "attn_v", value, 2 * dim)
+        self.k = Linear(weights, "attn_k", key, 4 * dim)
+        self.v = Linear(weights, "attn_v", value, 2 * dim)
         self.attn_output = Linear(weights, "attn_output", dim, self.heads * value)
-        self.eh_proj, self.norm = Linear(weights, "eh_proj", dim, 2 * dim), Norm.read(weights, "output_norm")
+        self.eh_proj = Linear(weights, "eh_proj", dim, 2 * dim)
+        self.norm = Norm.read(weights, "output_norm")
         self.ffn = FeedForward(weights, file.integer("feed_forward_length"))
         weights.refuse_unread(range(0))
         self._remember = Recorded(trunk.backend, self._record_keys_and_values)
@@ -134,7 +141,8 @@ class TrainedHead:
         return self._output
 
     def remember(self, states: list[MtpState], hidden: list[list[np.ndarray]], tokens: list[list[int]]) -> None:
-        caches, rows = [state.caches[0] for state in states], []
+        caches = [state.caches[0] for state in states]
+        rows = []
         for cache, own_hidden, own_tokens in zip(caches, hidden, tokens, strict=True):
             new_pairs = np.hstack([self.embedding.rows(own_tokens), own_hidden])
             last_pair = cache.fixed[: new_pairs.shape[1]]
@@ -156,7 +164,8 @@ class TrainedHead:
 
     def _record_keys_and_values(self, tape: Tape, two_pairs: np.ndarray) -> np.ndarray:
         two_pairs = self._normed(tape, two_pairs)
-        k, v = self.k(tape, two_pairs), self.v(tape, np.split(two_pairs, 2, axis=1)[1])
+        k = self.k(tape, two_pairs)
+        v = self.v(tape, np.split(two_pairs, 2, axis=1)[1])
         remember(tape, self.head_rms(tape, split_heads(k, 1)), split_heads(v, 1), self.slot)
         return v[:0]
 

@@ -68,7 +68,8 @@ _DEEPSEEK_LLM = (
 
 def _words(letters: str, number: str) -> tuple[str]:
     """The pattern that Llama 3, Qwen and GLM share. They differ in what is a letter and how digits group."""
-    word, symbols = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    word = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return (f"(?i:{_CONTRACTIONS})|{word}|{number}|{symbols}|{_SPACES}",)
 
 

@@ -292,3 +292,14 @@ def test_sudden_death_leaves_nothing_and_torch_is_never_imported(source, out):
     )
     assert subprocess.run([sys.executable, "-c", code, source, out]).returncode == 7
     assert os.listdir(out.parent) == []
+
+
+def test_rotated_weights_are_refused(source, out):
+    (source / "hadamard_packing.json").write_text("{}")
+    with pytest.raises(ModelError, match="hadamard_packing"):
+        convert(source, out)
+
+
+def test_every_end_token_is_kept(source, out):
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2, 3, 4]}))
+    assert Tokenizer(GGUFFile(convert(source, out)).metadata).end_tokens > {1, 2, 3, 4}
