@@ -38,7 +38,7 @@ __all__ = [
 if not TYPE_CHECKING:  # to a type checker, it would make every misspelled name valid
 
     def __getattr__(name: str) -> Any:
-        """The engine imports numba, which takes half a second that `dotspec --help` should not."""
+        """The engine imports NumPy and LLVM, which takes a time that `dotspec --help` should not."""
         if name == "decoders":
             return importlib.import_module("dotspec.decoders")
         if name in ("Engine", "load"):

@@ -93,7 +93,7 @@ def test_only_the_training_itself_imports_torch(imports):
     ("statement", "unwanted"),
     [
         ("import dotspec", EXTRAS | {"numba"}),
-        ("import dotspec.train; dotspec.load, dotspec.decoders", EXTRAS),
+        ("import dotspec.train; dotspec.load, dotspec.decoders", EXTRAS | {"numba"}),
         ("import dotspec.decoders", {"dotspec.chat", "dotspec.constraints"}),
     ],
 )

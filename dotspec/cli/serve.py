@@ -67,7 +67,7 @@ def _closing_in_time(engine: Any) -> Iterator[None]:
             deadline.start()
 
     handlers = {number: signal.signal(number, start) for number in (signal.SIGINT, signal.SIGTERM)}
-    gc.freeze()  # or each full collection, and the exit, walks all that numba imported while every client waits
+    gc.freeze()  # or each full collection, and the exit, walks all that was imported while every client waits
     try:
         yield
         engine.close()

@@ -50,10 +50,11 @@ class RecordType:
     pair_limit: int = 0  # on the sum of two neighbours, as two products with 255 would saturate
     run_limit: int = 0  # on the sum of the magnitudes that go into one int16
 
-    @classmethod
-    def of(cls, format: Format) -> RecordType:
+    @staticmethod
+    @functools.cache
+    def of(format: Format) -> RecordType:
         if not format.is_quantized:
-            return cls()
+            return RecordType()
         run = format.span // 4
         pair_limit = run_limit = 0
         if SUMS_SHORTS:
@@ -62,7 +63,7 @@ class RecordType:
                 run //= 2
             run_limit = room - run if 2 * run * 127 > room else 0  # rounding adds up to a half to each value
             pair_limit = 127 if 2 * 127 * format.largest_q > 32767 else 0
-        return cls(format.weights, run, format.zero, format.span * format.has_offset, pair_limit, run_limit)
+        return RecordType(format.weights, run, format.zero, format.span * format.has_offset, pair_limit, run_limit)
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -181,7 +182,8 @@ def quantize_kernel(kind: RecordType) -> GeneratedKernel:
 
 def make_records(tape: Tape, x: np.ndarray, order: np.ndarray, kind: RecordType) -> np.ndarray:
     """The records of the vectors of x that `order` lists, as (records in a row, len(order))."""
-    rows, width = len(order), x.shape[-1]
+    rows = len(order)
+    width = x.shape[-1]
     records = tape.empty(math.ceil(width / RECORD), rows, dtype=kind.dtype)
     tape.add(quantize_kernel(kind), tape.tasks(2 * rows * width, rows), records, x, order, rows)
     return records

@@ -20,16 +20,16 @@ from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from dotspec.kernels import softmax
 from dotspec.kernels.kernel import Rows, kernel, row, share
 from dotspec.kernels.simd import (
     LANES,
+    VOID,
     Builder,
     Floats,
     Halves,
-    Value,
+    IrValue,
     Words,
     address_of,
     as_halves,
@@ -194,8 +194,10 @@ def _accumulate(
                 store(total, fma(w7, a[7], fma(w6, a[6], fma(w5, a[5], fma(w4, a[4], half)))))
 
 
-@leaf(types.void)
-def _transpose_tile(b: Builder, target: Value, target_stride: Value, source: Value, source_stride: Value) -> None:
+@leaf(VOID)
+def _transpose_tile(
+    b: Builder, target: IrValue, target_stride: IrValue, source: IrValue, source_stride: IrValue
+) -> None:
     """8 by 8 halves, in three rounds that each interleave row i with row i + 4."""
     line = ir.VectorType(i16, 8)
     rows = [read(b, b.gep(source, [b.mul(source_stride, i64(i))]), line) for i in range(8)]

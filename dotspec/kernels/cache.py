@@ -13,9 +13,10 @@ import logging
 import os
 import stat
 import tempfile
-from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from dotspec.folders import cache_folder
@@ -29,7 +30,9 @@ WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 def build_name() -> str:
     """Covers everything that the machine code depends on."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    versions = f"{version('numba')} {version('llvmlite')} {llvm.get_process_triple()} {llvm.get_host_cpu_name()}"
+    numba = find_spec("numba")  # importing it, or even asking for its version, would slow every launch
+    sources += Path(numba.origin).with_name("_version.py").read_bytes() if numba and numba.origin else b""
+    versions = f"{llvmlite.__version__} {llvm.get_process_triple()} {llvm.get_host_cpu_name()}"
     return f"{ISA.name}-{hashlib.sha256(sources + versions.encode()).hexdigest()[:16]}"
 
 

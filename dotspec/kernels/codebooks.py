@@ -14,11 +14,11 @@ from gguf import quants
 
 from dotspec.kernels.codegen import Value, loop, stack
 from dotspec.kernels.fields import (
-    INTS,
+    INT_VECTOR,
     NIBBLES,
     ONES,
-    Block,
     Decoded,
+    Fields,
     from_half,
     look_up_bytes,
     look_up_pairs,
@@ -37,7 +37,7 @@ def look_up(kind: Any, indices: Callable[[Value], list[Value]]) -> Callable[[Val
     grid = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
     entries = (grid << np.array([0, 8, 16, 24, 4, 12, 20, 28])[: grid.shape[1]]).sum(1)
     count = 32 // grid.shape[1]  # of indices in a group
-    pairs = stack(INTS, 8 * count // 2)
+    pairs = stack(INT_VECTOR, 8 * count // 2)
     for group in loop(8):
         for i, pair in enumerate(indices(group)):
             (pairs + group * (count // 2) + i).store(pair)
@@ -89,26 +89,26 @@ def odd(bits: Value) -> Value:
     return bits << 1 | 1
 
 
-def odd_nibbles(block: Block, at: int, count: int) -> list[Value]:
+def odd_nibbles(block: Fields, at: int, count: int) -> list[Value]:
     """The factors 2n + 1 for a field of nibbles n."""
     words = block.words(at, count // 8)
     halves = [[word << 1 & 30 * ONES | ONES, word >> 3 & 30 * ONES | ONES] for word in words]
     return [half >> 8 * i for both in halves for i in range(4) for half in both]
 
 
-def group_byte(block: Block, at: int, group: Value) -> Value:
+def group_byte(block: Fields, at: int, group: Value) -> Value:
     """A group's own byte, of eight. Other bits lie above it."""
     return block.word(at + (group & 4)) >> 8 * (group & 3)
 
 
-def iq2_xxs(block: Block) -> Decoded:
+def iq2_xxs(block: Fields) -> Decoded:
     """scale f16, then for each group four indices, and a word with four times 7 signs and a 4-bit factor."""
     ranks = look_up(quants.IQ2_XXS, lambda group: indices_of([block.word(2 + 8 * group)]))
     quads = signed(quants.IQ2_XXS, ranks, lambda group, i: seven_signs(block.word(6 + 8 * group) >> 7 * i))
     return Decoded(quads, block.half(0) * 0.125, [odd(block.word(6 + 8 * group) >> 28) for group in range(8)])
 
 
-def iq2_xs(block: Block) -> Decoded:
+def iq2_xs(block: Fields) -> Decoded:
     """scale f16, 32 shorts with a 9-bit index and 7 signs each, 16 four-bit factors."""
 
     def shorts(group: Value, i: int) -> Value:
@@ -119,21 +119,21 @@ def iq2_xs(block: Block) -> Decoded:
     return Decoded(quads, block.half(0) * 0.125, odd_nibbles(block, 66, 16))
 
 
-def iq2_s(block: Block) -> Decoded:
+def iq2_s(block: Fields) -> Decoded:
     """scale f16, 32 low bytes of indices, 32 bytes of signs, 8 with the indices' upper bit pairs, 16 4-bit factors."""
     ranks = look_up(quants.IQ2_S, lambda g: indices_of([block.word(2 + 4 * g)], group_byte(block, 66, g), 2, 2))
     quads = signed(quants.IQ2_S, ranks, lambda group, i: eight_signs(block.word(34 + 4 * group) >> 8 * i))
     return Decoded(quads, block.half(0) * 0.125, odd_nibbles(block, 74, 16))
 
 
-def iq3_xxs(block: Block) -> Decoded:
+def iq3_xxs(block: Fields) -> Decoded:
     """scale f16, 64 indices, then for each group a word with four times 7 signs and a 4-bit factor."""
     ranks = look_up(quants.IQ3_XXS, lambda group: indices_of(block.words(2 + 8 * group, 2)))
     quads = signed(quants.IQ3_XXS, ranks, lambda group, i: seven_signs(block.word(66 + 4 * group) >> 7 * i))
     return Decoded(quads, block.half(0) * 0.25, [odd(block.word(66 + 4 * group) >> 28) for group in range(8)])
 
 
-def iq3_s(block: Block) -> Decoded:
+def iq3_s(block: Fields) -> Decoded:
     """scale f16, 64 low bytes of indices, their 64 ninth bits, 32 bytes of signs, 8 four-bit factors."""
     ranks = look_up(quants.IQ3_S, lambda g: indices_of(block.words(2 + 8 * g, 2), group_byte(block, 66, g), 1, 1))
     quads = signed(quants.IQ3_S, ranks, lambda group, i: eight_signs(block.word(74 + 4 * group) >> 8 * i))
@@ -153,14 +153,14 @@ def shifted(ranks: Callable[[Value, int], Value], is_below: Callable[[Value, int
     return quads
 
 
-def iq1_s(block: Block) -> Decoded:
+def iq1_s(block: Fields) -> Decoded:
     """scale f16, 32 low bytes of indices, then for each group a short: four times 3 more bits, a factor, the shift."""
     ranks = look_up(quants.IQ1_S, lambda g: indices_of([block.word(2 + 4 * g)], block.short(34 + 2 * g), 3, 3))
     quads = shifted(ranks, lambda group, _: block.short(34 + 2 * group) >> 15)
     return Decoded(quads, block.half(0) * 0.125, [odd(block.short(34 + 2 * group) >> 12 & 7) for group in range(8)])
 
 
-def iq1_m(block: Block) -> Decoded:
+def iq1_m(block: Fields) -> Decoded:
     """32 low bytes of indices, 32 nibbles with 3 more bits and the shift, 4 shorts.
 
     Each short has four 3-bit factors, and on top a quarter of the f16 scale.

@@ -19,8 +19,8 @@ from llvmlite import ir
 
 from dotspec.kernels import simd
 from dotspec.kernels.isa import ISA
-from dotspec.kernels.kernel import ROWS_FIELDS, Kernel, Rows
-from dotspec.kernels.simd import f32, i8, i32, i64
+from dotspec.kernels.kernel import ROWS_FIELDS, WORD_TYPES, Kernel, Rows
+from dotspec.kernels.simd import VOID, f32, i32, i64
 
 _builder: Any = None  # of the kernel being written; the compiler's lock allows one at a time
 
@@ -190,7 +190,7 @@ def pin(value: Value) -> Value:
 
 def prefetch(pointer: Value) -> None:
     """Start fetching a cache line into L2. Any address is safe."""
-    call("llvm.prefetch.p0", ir.VoidType(), pointer, *(constant(flag, i32) for flag in (0, 2, 1)))
+    call("llvm.prefetch.p0", VOID, pointer, *(constant(flag, i32) for flag in (0, 2, 1)))
 
 
 def _first_lanes(lanes: int, count: Value) -> Value:
@@ -206,7 +206,7 @@ def load_some(pointer: Value, lanes: int, count: Value) -> Value:
 
 def store_some(pointer: Value, value: Value, count: Value) -> None:
     mask = _first_lanes(value.lanes, count)
-    call(f"llvm.masked.store.v{value.lanes}f32.p0", ir.VoidType(), value, pointer, constant(4, i32), mask)
+    call(f"llvm.masked.store.v{value.lanes}f32.p0", VOID, value, pointer, constant(4, i32), mask)
 
 
 def stack(kind: Any, count: int) -> Value:
@@ -280,15 +280,12 @@ def share(count: Any, task: Any, tasks: Any) -> Iterator[Value]:
     return (start + i for i in loop(count * (task + 1) // tasks - start))
 
 
-_TYPES = {"int": i64, "Floats": f32.as_pointer(), "Bytes": i8.as_pointer(), "Words": i64.as_pointer()}
-
-
 class GeneratedKernel(Kernel):
     """Its function's arguments are annotated like any kernel's, and are Values."""
 
     def module(self) -> Any:
         global _builder
-        signature = ir.FunctionType(ir.VoidType(), [i64.as_pointer(), i64, i64])
+        signature = ir.FunctionType(VOID, [i64.as_pointer(), i64, i64])
         function = ir.Function(ir.Module(), signature, f"dotspec_{self.name}")
         function.attributes.add("nounwind")
         entry = function.append_basic_block()  # for `stack` alone
@@ -298,7 +295,7 @@ class GeneratedKernel(Kernel):
         places = (words + i for i in range(999))
 
         def argument(kind: str) -> Any:
-            return Rows(*map(argument, ROWS_FIELDS)) if kind == "Rows" else next(places).load(_TYPES[kind])
+            return Rows(*map(argument, ROWS_FIELDS)) if kind == "Rows" else next(places).load(WORD_TYPES[kind])
 
         self.function(task, tasks, *map(argument, self.kinds))
         _builder.ret_void()

@@ -6,14 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
-import numba
-from numba import types
 
 from dotspec.errors import DotspecError
 from dotspec.kernels import cache, workers
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.shelter import sheltered
-from dotspec.kernels.simd import WORDS
 
 # Called with a kernel's name before it is compiled, which takes a second or so. Front ends replace it.
 on_compile: Callable[[str], None] = lambda name: None  # noqa: E731
@@ -67,19 +64,9 @@ def compile_ahead(functions: dict[str, Any], processes: int) -> None:
 
 
 def to_llvm(name: str, entry: Callable[..., None]) -> Any:
-    # Kernels are vectorized by hand. LLVM's own attempts only turn strided copies into slow scatters.
-    vectorize = numba.config.LOOP_VECTORIZE
-    numba.config.LOOP_VECTORIZE = False
-    try:
-        compiled = numba.cfunc(types.void(WORDS, types.int64, types.int64), error_model="numpy", _nrt=False)(entry)
-    finally:
-        numba.config.LOOP_VECTORIZE = vectorize
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    # The cached code runs in processes where numba has not registered its runtime.
-    called = [f.name for f in module.functions if f.is_declaration]
-    assert not [f for f in called if f.startswith(("Py", "numba", "NRT"))], f"{name} can raise or allocate: {called}"
-    module.get_function(compiled.native_name).name = f"dotspec_{name}"
-    return module
+    from dotspec.kernels import frontend  # it imports numba
+
+    return frontend.to_llvm(name, entry)
 
 
 def _target() -> Any:

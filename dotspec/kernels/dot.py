@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from dotspec.kernels.codegen import Value, by_register, constant, fma, pin, vector
-from dotspec.kernels.fields import FLOATS, INTS, TILE
+from dotspec.kernels.fields import FLOAT_VECTOR, INT_VECTOR, TILE
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.simd import f32, i8, i16, i32, i64
 
@@ -95,11 +95,11 @@ def prepare_factor(factor: Value) -> Value:
 
 
 def empty_total(has_factors: bool) -> Value:
-    return constant(0.0, FLOATS) if has_factors and not SUMS_SHORTS else constant(0, INTS)
+    return constant(0.0, FLOAT_VECTOR) if has_factors and not SUMS_SHORTS else constant(0, INT_VECTOR)
 
 
 def add_run(total: Value, run: Value, factor: Value | None) -> Value:
     """total + factor * run. Widening int16 sums applies a factor for free. Elsewhere floats do it quickest."""
     if SUMS_SHORTS:
-        return pin(total + pin(multiply_shorts(run, constant(0x10001, INTS) if factor is None else factor)))
+        return pin(total + pin(multiply_shorts(run, constant(0x10001, INT_VECTOR) if factor is None else factor)))
     return total + run if factor is None else fma(run.to(f32), factor.view(f32), total)

@@ -28,14 +28,15 @@ from dotspec.kernels.isa import ISA
 from dotspec.kernels.simd import HAS_HALVES, f32, i8, i16, i32, i64
 
 TILE = 2 * ISA.register  # two registers, so that each load of an activation serves two instructions
-INTS, FLOATS = vector(i32, TILE), vector(f32, TILE)
+INT_VECTOR = vector(i32, TILE)
+FLOAT_VECTOR = vector(f32, TILE)
 ONES = 0x01010101  # times a mask for one byte, it makes a mask for all four in a lane
 NIBBLES = 15 * ONES
 
 _SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b"}.get(ISA.register)
 
 
-class Block(NamedTuple):
+class Fields(NamedTuple):
     """One block of every row in a tile. Fields are named by their byte offset in GGUF's block."""
 
     pointer: Value
@@ -79,7 +80,7 @@ class Decoded(NamedTuple):
 def from_half(bits: Value) -> Value:
     """float32 from the 16 bits of a float16."""
     if HAS_HALVES:
-        return Value(builder().fpext(builder().bitcast(bits.ir, vector(ir.HalfType(), TILE)), FLOATS))
+        return Value(builder().fpext(builder().bitcast(bits.ir, vector(ir.HalfType(), TILE)), FLOAT_VECTOR))
     bits = bits.to(i32)
     finite = ((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13).view(f32) * 2.0**112  # the factor moves the exponent
     return select((bits & 0x7C00).equals(0x7C00), math.nan, finite)
@@ -111,7 +112,7 @@ def look_up_pairs(name: str, entries: Sequence[int], pairs: Value, count: int) -
     It takes scalar loads, four lanes at a time. AMD's gathers are twice as slow, and AVX-512's permutes no quicker.
     """
     words = table(name, entries)
-    found = stack(INTS, 2 * count)
+    found = stack(INT_VECTOR, 2 * count)
     for i in loop(count):
         source = (pairs + i).as_pointer(i32)
         target = (found + 2 * i).as_pointer(i32)

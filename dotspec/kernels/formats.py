@@ -15,7 +15,7 @@ from gguf import GGMLQuantizationType as Type
 
 from dotspec.kernels import codebooks
 from dotspec.kernels.codegen import Value
-from dotspec.kernels.fields import NIBBLES, ONES, Block, Decoded, two_shorts
+from dotspec.kernels.fields import NIBBLES, ONES, Decoded, Fields, two_shorts
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.simd import f32
 
@@ -27,43 +27,43 @@ IQ4_VALUES = tuple(BIAS + v for v in (-127, -104, -83, -65, -49, -35, -22, -10, 
 DOUBLED_FP4_VALUES = tuple(12 + sign * v for sign in (1, -1) for v in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
-def nibbles(block: Block, at: Any) -> list[Value]:
+def nibbles(block: Fields, at: Any) -> list[Value]:
     """32 values in 16 bytes: the low halves come first."""
     return [word >> shift & NIBBLES for shift in (0, 4) for word in block.words(at, 4)]
 
 
-def five_bits(block: Block, at: int) -> list[Value]:
+def five_bits(block: Fields, at: int) -> list[Value]:
     """32 fifth bits in 4 bytes, then 16 bytes of nibbles. The product moves four bits each to a byte of its own."""
     fifths = block.word(at)
     return [low | (fifths >> 4 * i & 15) * 0x02040810 & 16 * ONES for i, low in enumerate(nibbles(block, at + 4))]
 
 
-def q8_0(block: Block) -> Decoded:
+def q8_0(block: Fields) -> Decoded:
     """scale f16, 32 int8."""
     return Decoded(lambda _: [word ^ BIAS * ONES for word in block.words(2, 8)], block.half(0))
 
 
-def q4_0(block: Block) -> Decoded:
+def q4_0(block: Fields) -> Decoded:
     """scale f16, 16 bytes of nibbles. IQ4_NL is the same, with a table."""
     return Decoded(lambda _: nibbles(block, 2), block.half(0))
 
 
-def q4_1(block: Block) -> Decoded:
+def q4_1(block: Fields) -> Decoded:
     """scale f16, offset f16, 16 bytes of nibbles."""
     return Decoded(lambda _: nibbles(block, 4), block.half(0), offset=block.half(2))
 
 
-def q5_0(block: Block) -> Decoded:
+def q5_0(block: Fields) -> Decoded:
     """scale f16, 32 fifth bits, 16 bytes of nibbles."""
     return Decoded(lambda _: five_bits(block, 2), block.half(0))
 
 
-def q5_1(block: Block) -> Decoded:
+def q5_1(block: Fields) -> Decoded:
     """scale f16, offset f16, 32 fifth bits, 16 bytes of nibbles."""
     return Decoded(lambda _: five_bits(block, 4), block.half(0), offset=block.half(2))
 
 
-def mxfp4(block: Block) -> Decoded:
+def mxfp4(block: Fields) -> Decoded:
     """A float's exponent byte as the scale, 16 bytes of 4-bit floats."""
     return Decoded(lambda _: nibbles(block, 1), (block.byte(0) << 23).view(f32) * 0.5)
 
@@ -76,7 +76,7 @@ def shorts_of(quads: list[Value]) -> list[Value]:
     return [two_shorts(quad, first) for quad in quads for first in (0, 2)]
 
 
-def k_scales(block: Block) -> tuple[Value, list[Value], Value, list[Value]]:
+def k_scales(block: Fields) -> tuple[Value, list[Value], Value, list[Value]]:
     """scale f16, minimum f16, then 12 bytes with a 6-bit factor for each of the two in each of 8 groups."""
     first, second, rest = block.words(4, 3)
     factors = bytes_of([first & 63 * ONES, rest & NIBBLES | first >> 2 & 48 * ONES])
@@ -84,17 +84,17 @@ def k_scales(block: Block) -> tuple[Value, list[Value], Value, list[Value]]:
     return block.half(0), factors, 0.0 - block.half(2), minimums
 
 
-def k_nibbles(block: Block, at: int, group: Any) -> list[Value]:
+def k_nibbles(block: Fields, at: int, group: Any) -> list[Value]:
     """256 nibbles in 128 bytes: each run of 32 bytes holds two groups."""
     return [word >> 4 * (group & 1) & NIBBLES for word in block.words(at + 32 * (group >> 1), 8)]
 
 
-def k_bit_pairs(block: Block, at: int, group: Any) -> list[Value]:
+def k_bit_pairs(block: Fields, at: int, group: Any) -> list[Value]:
     """256 two-bit values in 64 bytes: each run of 32 bytes holds four groups."""
     return [word >> 2 * (group & 3) & TWO_BITS for word in block.words(at + 32 * (group >> 2), 8)]
 
 
-def k_bits(block: Block, at: int, group: Any) -> list[Value]:
+def k_bits(block: Fields, at: int, group: Any) -> list[Value]:
     """256 bits in 32 bytes: each byte has one for every group."""
     return [word >> group & ONES for word in block.words(at, 8)]
 
@@ -103,17 +103,17 @@ def stacked(lows: list[Value], highs: list[Value], shift: int) -> list[Value]:
     return [low | high << shift for low, high in zip(lows, highs, strict=True)]
 
 
-def q4_k(block: Block) -> Decoded:
+def q4_k(block: Fields) -> Decoded:
     """16 bytes of scales, 128 of nibbles."""
     return Decoded(lambda group: k_nibbles(block, 16, group), *k_scales(block))
 
 
-def q5_k(block: Block) -> Decoded:
+def q5_k(block: Fields) -> Decoded:
     """16 bytes of scales, 32 of fifth bits, 128 of nibbles."""
     return Decoded(lambda group: stacked(k_nibbles(block, 48, group), k_bits(block, 16, group), 4), *k_scales(block))
 
 
-def q6_k(block: Block) -> Decoded:
+def q6_k(block: Fields) -> Decoded:
     """128 bytes of nibbles, in which each run of 64 holds four groups, 64 of bit pairs, 16 int8 factors, scale f16."""
 
     def quads(group: Any) -> list[Value]:
@@ -123,7 +123,7 @@ def q6_k(block: Block) -> Decoded:
     return Decoded(quads, block.half(208), bytes_of(block.words(192, 4)))
 
 
-def q2_k(block: Block) -> Decoded:
+def q2_k(block: Fields) -> Decoded:
     """16 bytes with a 4-bit factor and minimum each, 64 of bit pairs, an f16 scale for each of the two."""
     both = block.words(0, 4)
     factors = bytes_of([word & NIBBLES for word in both])
@@ -131,7 +131,7 @@ def q2_k(block: Block) -> Decoded:
     return Decoded(lambda group: k_bit_pairs(block, 16, group), block.half(80), factors, 0.0 - block.half(82), minimums)
 
 
-def q3_k(block: Block) -> Decoded:
+def q3_k(block: Fields) -> Decoded:
     """32 bytes of third bits, 64 of bit pairs, 16 six-bit factors in 8 bytes of nibbles and 4 of pairs, scale f16."""
     lows = [word >> shift & NIBBLES for shift in (0, 4) for word in block.words(96, 2)]
     highs = [block.word(104) >> 2 * i & TWO_BITS for i in range(4)]
@@ -139,16 +139,16 @@ def q3_k(block: Block) -> Decoded:
     return Decoded(lambda g: stacked(k_bit_pairs(block, 32, g), k_bits(block, 0, g), 2), block.half(108), factors)
 
 
-def iq4_xs(block: Block) -> Decoded:
+def iq4_xs(block: Fields) -> Decoded:
     """scale f16, the upper 2 bits and the lower 4 bits of 8 factors, 128 bytes of table indices."""
     factors = [(block.word(4) >> 4 * i & 15 | (block.short(2) >> 2 * i & 3) << 4) - 32 for i in range(8)]
     return Decoded(lambda group: nibbles(block, 8 + 16 * group), block.half(0), factors)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     type: Type
-    decode: Callable[[Block], Any]  # for a float format, whose block is one weight, it returns that weight
+    decode: Callable[[Fields], Any]  # for a float format, whose block is one weight, it returns that weight
     words: range  # the bytes of a block that are interleaved 4 at a time; the others go 2 at a time, or alone
     codes: range = range(0)  # the bytes that hold the q, which packing rearranges. Codebook formats stay as they are.
     zero: int = 0

@@ -9,8 +9,6 @@ import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
-import numba
-from numba.core.codegen import get_host_cpu_features
 
 from dotspec.errors import DotspecError
 
@@ -21,7 +19,7 @@ class Isa(NamedTuple):
     name: str
     features: tuple[str, ...]  # LLVM's names: the CPU must have them all, and the code uses no others
     register: int  # 32-bit lanes in one register
-    lanes: int  # lanes in one of our vectors: eight of them must fit in half of the registers
+    lanes: int  # lanes in a vector of simd.py: eight of them must fit in half of the registers
     tile_rows: int  # the most rows whose sums a matmul keeps in registers
 
     @property
@@ -48,18 +46,24 @@ ALL = (  # best first
 
 
 def available() -> list[Isa]:
-    """The instruction sets that this CPU can run, best first.
-
-    numba first compiles each kernel for its own target, and LLVM aborts the process at an x86 instruction which that
-    lacks. So settings such as NUMBA_CPU_NAME=generic and NUMBA_ENABLE_AVX=0 narrow the choice.
-    """
-    if RUNS_ON_ARM:
-        host = arm_features()
-    else:
-        listed, chosen = set(get_host_cpu_features().split(",")), vars(numba.config)["CPU_FEATURES"]  # such as "+avx2"
-        listed &= listed if chosen is None else set(chosen.split(","))
-        host = {feature[1:] for feature in listed if feature.startswith("+")}
+    """The instruction sets that this CPU can run, best first."""
+    host = arm_features() if RUNS_ON_ARM else x86_features()
     return [isa for isa in ALL if host.issuperset(isa.features)]
+
+
+def x86_features() -> set[str]:
+    """numba first compiles each of its kernels for its own target, and may abort the process where that lacks F16C.
+
+    So settings such as NUMBA_CPU_NAME=generic and NUMBA_ENABLE_AVX=0 narrow the choice.
+    """
+    listed = set(llvm.get_host_cpu_features().flatten().split(","))  # such as "+avx2"
+    is_set = os.environ.keys() & {"NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"}
+    if is_set or os.path.exists(".numba_config.yaml"):
+        from numba.core import codegen, config
+
+        chosen = vars(config)["CPU_FEATURES"]
+        listed &= set((codegen.get_host_cpu_features() if chosen is None else chosen).split(","))
+    return {feature[1:] for feature in listed if feature.startswith("+")}
 
 
 def arm_features() -> set[str]:
@@ -72,10 +76,12 @@ def arm_features() -> set[str]:
         has = ctypes.CDLL("kernel32").IsProcessorFeaturePresent
         dotprod, i8mm = has(43), has(66)  # PF_ARM_V82_DP_ and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
     elif sys.platform == "darwin":
-        value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        value = ctypes.c_int(0)
+        size = ctypes.c_size_t(4)
         arguments = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
         ctypes.CDLL(None).sysctlbyname(b"hw.optional.arm.FEAT_I8MM", *arguments)
-        dotprod, i8mm = True, bool(value.value)
+        dotprod = True
+        i8mm = bool(value.value)
     return {name for name, present in (("neon", True), ("dotprod", dotprod), ("i8mm", i8mm)) if present}
 
 

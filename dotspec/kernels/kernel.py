@@ -11,14 +11,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from dotspec.kernels.compiler import compile_ahead, machine_code, to_llvm
-from dotspec.kernels.simd import BYTES, FLOATS, WORDS, Builder, Floats, Value, f32, i8, i32, i64, jit, leaf, read
+from dotspec.kernels.simd import (
+    BYTES,
+    FLOATS,
+    WORDS,
+    Builder,
+    Floats,
+    IrValue,
+    Members,
+    f32,
+    i32,
+    i64,
+    jit,
+    leaf,
+    read,
+)
 
 
 class Rows(NamedTuple):
-    """A float32 array (rows, width) or (rows, heads, width), seen as `count` vectors that are each contiguous."""
+    """A float32 array (rows, width) or (rows, heads, width), seen as `size` vectors that are each contiguous."""
 
     data: Floats
     size: int  # rows * heads
@@ -41,49 +54,41 @@ def share(count: int, task: int, tasks: int) -> range:
     return range(count * task // tasks, count * (task + 1) // tasks)
 
 
-# How a value of each annotation is read from words: its numba type and its LLVM type.
-_SCALARS = {
-    "int": (types.int64, i64),
-    "float": (types.float32, f32),
-    "Floats": (FLOATS, f32.as_pointer()),
-    "Bytes": (BYTES, i8.as_pointer()),
-    "Words": (WORDS, i64.as_pointer()),
-}
+# The LLVM type of a word with each annotation.
+WORD_TYPES = {"int": i64, "float": f32, "Floats": FLOATS, "Bytes": BYTES, "Words": WORDS}
 ROWS_FIELDS = ["Floats", *["int"] * 5]
 
 
 def reader(kinds: list[str], record: Any = None) -> Any:
     """A leaf that reads consecutive words as a tuple, or as the named tuple `record`."""
 
-    def numba_type(kinds: list[str], record: Any) -> Any:
-        members = [numba_type(ROWS_FIELDS, Rows) if kind == "Rows" else _SCALARS[kind][0] for kind in kinds]
-        return types.BaseTuple.from_types(members, record)
+    def members(kinds: list[str], record: Any) -> Members:
+        return Members([members(ROWS_FIELDS, Rows) if kind == "Rows" else WORD_TYPES[kind] for kind in kinds], record)
 
-    def emit(b: Builder, kinds: list[str], words: Iterator[Value]) -> Value:
-        members = [emit(b, ROWS_FIELDS, words) if k == "Rows" else read(b, next(words), _SCALARS[k][1]) for k in kinds]
+    def emit(b: Builder, kinds: list[str], words: Iterator[IrValue]) -> IrValue:
+        values = [emit(b, ROWS_FIELDS, words) if k == "Rows" else read(b, next(words), WORD_TYPES[k]) for k in kinds]
         alike = len(set(kinds)) == 1  # numba stores such a tuple as an array
-        kind = ir.ArrayType(members[0].type, len(kinds)) if alike else ir.LiteralStructType([m.type for m in members])
+        kind = ir.ArrayType(values[0].type, len(kinds)) if alike else ir.LiteralStructType([v.type for v in values])
         packed = kind(ir.Undefined)
-        for index, member in enumerate(members):
-            packed = b.insert_value(packed, member, index)
+        for index, value in enumerate(values):
+            packed = b.insert_value(packed, value, index)
         return packed
 
-    return leaf(numba_type(kinds, record))(lambda b, p: emit(b, kinds, (b.gep(p, [i32(i)]) for i in range(999))))
+    return leaf(members(kinds, record))(lambda b, p: emit(b, kinds, (b.gep(p, [i32(i)]) for i in range(999))))
 
 
-def _words(kind: str, value: Any) -> list[int]:
-    if kind == "int":
-        return [value]
-    if kind == "float":
-        return list(struct.unpack("i", struct.pack("f", value)))
+def _address(value: Any) -> int:
     array = np.asarray(value)
-    if kind != "Rows":
-        assert array.flags.c_contiguous
-        return [array.ctypes.data]
-    assert array.dtype == np.float32 and (array.strides[-1] == 4 or array.shape[-1] == 1)
-    array = array if array.ndim == 3 else array[:, None]
-    rows, heads, width = array.shape
-    return [array.ctypes.data, rows * heads, width, heads, array.strides[0] // 4, array.strides[1] // 4]
+    assert array.flags.c_contiguous
+    return array.ctypes.data
+
+
+def _rows_words(array: np.ndarray) -> tuple[int, ...]:
+    shape = array.shape
+    strides = array.strides
+    assert array.dtype.char == "f" and (strides[-1] == 4 or shape[-1] == 1)
+    heads = shape[1] if len(shape) == 3 else 1
+    return array.ctypes.data, shape[0] * heads, shape[-1], heads, strides[0] // 4, strides[-2] // 4
 
 
 class Kernel:
@@ -97,7 +102,17 @@ class Kernel:
         self.kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()][2:]
 
     def words(self, arguments: tuple[Any, ...]) -> list[int]:
-        return [word for kind, value in zip(self.kinds, arguments, strict=True) for word in _words(kind, value)]
+        words: list[int] = []
+        for kind, value in zip(self.kinds, arguments, strict=True):
+            if kind == "int":
+                words.append(value)
+            elif kind == "Rows":
+                words += _rows_words(value)
+            elif kind == "float":
+                words += struct.unpack("i", struct.pack("f", value))
+            else:
+                words.append(_address(value))
+        return words
 
     def module(self) -> Any:
         """Its LLVM IR."""

@@ -26,14 +26,14 @@ from dotspec.kernels.codegen import (
     store_some,
     when,
 )
-from dotspec.kernels.fields import FLOATS, TILE
+from dotspec.kernels.fields import FLOAT_VECTOR, TILE
 from dotspec.kernels.formats import Format
 from dotspec.kernels.kernel import Rows
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.settings import Reading
 from dotspec.kernels.simd import Bytes, Words, i8
 from dotspec.kernels.tape import Backend, Tape
-from dotspec.kernels.tiles import Slab, Turns, multiply
+from dotspec.kernels.tiles import Segment, Turns, multiply
 
 TAPER = 4  # a last task is at most this part of the largest that is allowed
 JOB_ROWS = 64  # rows that share one reading of the weights; their records must stay in L2
@@ -57,7 +57,7 @@ def _matmul_twin(out: np.ndarray, records: np.ndarray, matrix: Matrix, jobs: np.
 @functools.cache
 def matmul_kernel(format: Format) -> GeneratedKernel:
     record_size = RecordType.of(format).dtype.itemsize
-    slab_size = RECORD // format.weights * format.size * TILE  # bytes of a tile that meet one record
+    segment_size = RECORD // format.weights * format.size * TILE  # bytes of a tile that meet one record
 
     def matmul(
         task: int,
@@ -82,7 +82,7 @@ def matmul_kernel(format: Format) -> GeneratedKernel:
         with when(count > 0):
             matrix = (matrices + job[0]).load(i8.as_pointer())
             turns = Turns.of(count)
-            sums = stack(FLOATS, SUM_VECTORS)  # (streams, count)
+            sums = stack(FLOAT_VECTOR, SUM_VECTORS)  # (streams, count)
             # The task's tiles are cut into streams, and each pass of the loop takes the next tile of every stream.
             start = edges[task % parts]
             total = edges[task % parts + 1] - start
@@ -90,13 +90,13 @@ def matmul_kernel(format: Format) -> GeneratedKernel:
             for index in loop(length):
                 tiles = _ceil(total - index, length)
                 for i in loop(tiles * count):
-                    (sums + i).store(constant(0.0, FLOATS))
+                    (sums + i).store(constant(0.0, FLOAT_VECTOR))
                 for step in loop(_ceil(columns, RECORD)):
                     x = records + (step * out.size + first) * record_size
                     for stream in loop(tiles):
-                        weights = matrix + ((start + index + stream * length) * tile_size + step * slab_size)
-                        slab = Slab(format, weights, minimum(columns - step * RECORD, RECORD))
-                        multiply(slab, x, turns, sums + stream * count, ahead, tries)
+                        weights = matrix + ((start + index + stream * length) * tile_size + step * segment_size)
+                        segment = Segment(format, weights, minimum(columns - step * RECORD, RECORD))
+                        multiply(segment, x, turns, sums + stream * count, ahead, tries)
                 for i in loop(count):
                     target = row(out, first + i)
                     for stream in loop(tiles):
@@ -112,7 +112,7 @@ def _ceil(x: Any, y: Any) -> Value:
 
 def _write(target: Value, result: Value, room: Value, add: Any) -> None:
     with when(room > TILE - 1):
-        target.store(select(add > 0, result + target.load(FLOATS), result))
+        target.store(select(add > 0, result + target.load(FLOAT_VECTOR), result))
     with when(room < TILE):  # masked stores are slow on AMD
         store_some(target, select(add > 0, result + load_some(target, TILE, room), result), room)
 
@@ -127,7 +127,8 @@ def make_jobs(runs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
     return jobs
 
 
-def cut_into_tasks(tiles: list[int], costs: list[int], largest: int, threads: int) -> list[np.ndarray]:
+@functools.lru_cache(1024)
+def cut_into_tasks(tiles: tuple[int, ...], costs: tuple[int, ...], largest: int, threads: int) -> list[np.ndarray]:
     """The edges of the tasks of matrices that run together, given how many tiles each has, and a tile's cost.
 
     Tasks come in rounds, with one for each thread. A round takes half of what is left, so that quick and slow threads
@@ -165,8 +166,8 @@ def matmul(
     reading = reading or tape.backend.tuning.reading(job_rows)
     kinds = [RecordType.of(matrix.format) for matrix in matrices]
     records = {kind: make_records(tape, x, order, kind) for kind in dict.fromkeys(kinds)}
-    tiles = [math.ceil(out.shape[-1] / TILE) for out in outs]
-    costs = [matrix.tile_size * max(1, job_rows // 8) for matrix in matrices]
+    tiles = tuple(math.ceil(out.shape[-1] / TILE) for out in outs)
+    costs = tuple(matrix.tile_size * max(1, job_rows // 8) for matrix in matrices)
     all_edges = cut_into_tasks(tiles, costs, reading.task_bytes, math.ceil(tape.backend.threads / len(jobs)))
     for i, (matrix, out, edges) in enumerate(zip(matrices, outs, all_edges, strict=True)):
         assert x.shape[-1] == matrix.columns and out.shape[-1] <= matrix.rows and math.prod(out.shape[:-1]) == rows

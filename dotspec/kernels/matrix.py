@@ -20,7 +20,8 @@ from dotspec.kernels.packing import pack_kernel
 from dotspec.kernels.tape import Backend, Tape, aligned_zeros
 
 SLAB = 16 << 20  # bytes of the file that are mapped in at a time while packing
-LEAST_RESERVE, RESERVE = 160 << 20, 1 << 30  # memory that weights leave free for caches and the interpreter
+RESERVE = 1 << 30  # memory that weights leave free for caches and the interpreter
+LEAST_RESERVE = 160 << 20
 
 
 class Matrix:
@@ -42,9 +43,9 @@ class Matrix:
 
     def as_stack(self, rows: int) -> Matrix:
         """The same memory, once loaded, as a stack of matrices of so many rows. Any rows left over are left out."""
-        count, tensor = self.rows // rows, self.tensor
+        count = self.rows // rows
         data = self.raw[0, : count * rows].reshape(count, rows, -1)
-        stack = Matrix(Tensor(tensor.name, tensor.type, (count, rows, self.columns), data))
+        stack = Matrix(Tensor(self.tensor.name, self.tensor.type, (count, rows, self.columns), data))
         assert rows % TILE == 0
         stack.packed = self.packed
         stack.addresses[:] = self.addresses[0] + stack.size * np.arange(count)
@@ -82,7 +83,8 @@ def resident(matrices: Sequence[Matrix], memory: int) -> list[Matrix]:
     Every token reads all the dense ones, so as many are kept as fit. A token uses few experts, and the system's cache
     of the file finds the popular ones. So if they cannot all be in memory, it is left half of it.
     """
-    chosen, used = [], 0
+    chosen = []
+    used = 0
     room = memory - min(max(memory // 8, LEAST_RESERVE), RESERVE, memory // 2)
     room_with_experts = room if sum(matrix.count * matrix.size for matrix in matrices) <= memory else memory // 2
     for matrix in sorted(matrices, key=lambda matrix: matrix.count):
@@ -106,7 +108,8 @@ def load_matrices(backend: Backend, matrices: Sequence[Matrix], advance: Callabl
     sizes = [-(-matrix.count * matrix.size // 64) * 64 for matrix in matrices]
     memory = aligned_zeros((sum(sizes),), np.uint8)
     for matrix, size in zip(matrices, sizes, strict=True):
-        matrix.packed, memory = memory[: matrix.count * matrix.size].reshape(matrix.count, -1), memory[size:]
+        matrix.packed = memory[: matrix.count * matrix.size].reshape(matrix.count, -1)
+        memory = memory[size:]
         for index, target in enumerate(matrix.packed):
             matrix.place(backend, index, target, release=True)
         advance(matrix.raw.size)

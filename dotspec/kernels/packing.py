@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dotspec.kernels.codegen import GeneratedKernel, Value, constant, loop, minimum, prefetch, share, stack, vector
-from dotspec.kernels.fields import INTS, ONES, TILE, Block, look_up_bytes
+from dotspec.kernels.fields import INT_VECTOR, ONES, TILE, Fields, look_up_bytes
 from dotspec.kernels.formats import Format
 from dotspec.kernels.simd import Bytes, i8, i16, i32
 
@@ -60,7 +60,7 @@ def read_quads(pointer: Value, bits: int) -> Iterator[Value]:
     quads = _pieces(bits)
     sums: dict[int, Value] = {}  # by quad, of its pieces so far
     for index in range(bits):
-        packed = (pointer + index * VECTOR).load(INTS)
+        packed = (pointer + index * VECTOR).load(INT_VECTOR)
         for i, quad in enumerate(quads):
             for piece in quad:
                 if piece.vector == index:
@@ -69,7 +69,7 @@ def read_quads(pointer: Value, bits: int) -> Iterator[Value]:
 
 
 def _write_quads(pointer: Value, bits: int, quads: list[Value]) -> None:
-    vectors = [constant(0, INTS)] * bits
+    vectors = [constant(0, INT_VECTOR)] * bits
     whole_first = sorted(zip(_pieces(bits), quads, strict=True), key=lambda pair: len(pair[0]))
     for own, quad in whole_first:
         dragged = functools.reduce(operator.xor, [vectors[piece.vector] >> piece.shift for piece in own])
@@ -103,7 +103,7 @@ def _rearrange(format: Format, target: Value, interleaved: Value) -> None:
     for at, kind in others:
         place = at if at < format.codes.start else at - len(format.codes)
         (target + place * TILE).store((interleaved + at * TILE).load(vector(kind, TILE)))
-    decoded = format.decode(Block(interleaved))
+    decoded = format.decode(Fields(interleaved))
     for group in loop(format.weights // 32):
         _write_quads(_group(format, target, group), format.bits, list(decoded.quads(group)))
 

@@ -13,7 +13,8 @@ class Reading(NamedTuple):
 
 
 # A prompt is bound by arithmetic. Small tasks, which may suit a few rows, would have it fetch its records too often.
-MANY_ROWS, FOR_MANY_ROWS = 32, Reading(tries=1, task_bytes=4 << 20)
+MANY_ROWS = 32
+FOR_MANY_ROWS = Reading(tries=1, task_bytes=4 << 20)
 
 
 class Tuning(NamedTuple):

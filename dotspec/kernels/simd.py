@@ -2,93 +2,88 @@
 
 A vector holds LANES floats or LANES 32-bit integers, and has the usual operators; a scalar operand is
 repeated in every lane. A pointer can be indexed and added to, as in C. Everything else is a *leaf*: a few
-lines that emit LLVM IR, and that jitted code calls like a function. Nothing here checks bounds.
+lines that emit LLVM IR, and that jitted code calls like a function. frontend.py shows them to numba.
+Nothing here checks bounds.
 """
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from dotspec.kernels.isa import ISA
 
 LANES = ISA.lanes
 HAS_HALVES = ISA.name != "portable"  # float16 conversion in hardware
 
-# Names for annotations. Inside jitted code they are the numba types below; mypy cannot follow their operators.
+# Names for annotations. mypy cannot follow the operators of the types that they have in a kernel.
 Vector: TypeAlias = Any
 Floats: TypeAlias = Any
 Halves: TypeAlias = Any
 Bytes: TypeAlias = Any
 Words: TypeAlias = Any
 Builder: TypeAlias = Any
-Value: TypeAlias = Any
+IrValue: TypeAlias = Any
 
-i8, i16, i32, i64, f32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, HALVES, BYTES, WORDS = map(types.CPointer, (types.float32, types.uint16, types.uint8, types.int64))
-
-# A helper that kernels call. It raises nothing and allocates nothing, so its code needs no Python runtime.
-jit: Callable[[Callable[..., Any]], Any] = njit(
-    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-)
+i1, i8, i16, i32, i64 = map(ir.IntType, (1, 8, 16, 32, 64))
+f32 = ir.FloatType()
+VOID = ir.VoidType()
+F32, I32 = (ir.VectorType(element, LANES) for element in (f32, i32))
+FLOATS, HALVES, BYTES, WORDS = (element.as_pointer() for element in (f32, i16, i8, i64))
 
 
-class VectorType(types.Type):
-    def __init__(self, element: ir.Type, count: int) -> None:
-        self.llvm = ir.VectorType(element, count)
-        super().__init__(str(self.llvm))
+class Members(NamedTuple):
+    """The type of a tuple that a leaf returns."""
+
+    types: list[Any]
+    named_tuple: Any = None
 
 
-@register_model(VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: VectorType) -> None:
-        super().__init__(manager, vector, vector.llvm)
+@dataclass(eq=False)
+class Helper:
+    function: Callable[..., Any]
 
 
-F32, I32 = VectorType(f32, LANES), VectorType(i32, LANES)
+@dataclass(eq=False)
+class Leaf:
+    result: Any
+    emit: Callable[..., IrValue]
 
 
-def leaf(result: Any) -> Callable[[Callable[..., Value]], Any]:
-    """Make `emit(builder, *values)` callable from jitted code. `result` is a type, or maps argument types to one."""
+def jit(function: Callable[..., Any]) -> Any:
+    """A helper that kernels call. It raises nothing and allocates nothing, so its code needs no Python runtime."""
+    return Helper(function)
 
-    def define(emit: Callable[..., Value]) -> Any:
-        @functools.wraps(emit)
-        def typer(_: Any, *arguments: Any) -> Any:
-            returns = result if isinstance(result, types.Type) else result(*arguments)
-            return returns(*arguments), lambda context, builder, signature, values: emit(builder, *values)
 
-        return intrinsic(typer)
-
-    return define
+def leaf(result: Any) -> Callable[[Callable[..., IrValue]], Any]:
+    """Make `emit(builder, *values)` callable from kernels. `result` is the LLVM type that it returns."""
+    return functools.partial(Leaf, result)
 
 
 # IR helpers for writing leaves.
 
 
-def call(b: Builder, name: str, result: ir.Type, *arguments: Value) -> Value:
+def call(b: Builder, name: str, result: ir.Type, *arguments: IrValue) -> IrValue:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+    return b.call(b.module.globals.get(name) or ir.Function(b.module, signature, name), arguments)
 
 
-def read(b: Builder, pointer: Value, kind: ir.Type) -> Value:
+def read(b: Builder, pointer: IrValue, kind: ir.Type) -> IrValue:
     return b.load(b.bitcast(pointer, kind.as_pointer()), align=1)
 
 
-def write(b: Builder, pointer: Value, value: Value) -> None:
+def write(b: Builder, pointer: IrValue, value: IrValue) -> None:
     b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def pick(b: Builder, x: Value, y: Value, lanes: Sequence[int]) -> Value:
+def pick(b: Builder, x: IrValue, y: IrValue, lanes: Sequence[int]) -> IrValue:
     return b.shuffle_vector(x, y, ir.VectorType(i32, len(lanes))(list(lanes)))
 
 
-def repeat(b: Builder, value: Value, kind: ir.VectorType) -> Value:
+def repeat(b: Builder, value: IrValue, kind: ir.VectorType) -> IrValue:
     """A scalar in every lane, converted to the lanes' type. A vector passes through."""
     if isinstance(value.type, ir.VectorType):
         return value
@@ -99,53 +94,18 @@ def repeat(b: Builder, value: Value, kind: ir.VectorType) -> Value:
     return pick(b, first, first, [0] * kind.count)
 
 
-def cut(b: Builder, value: Value, count: int) -> list[Value]:
+def cut(b: Builder, value: IrValue, count: int) -> list[IrValue]:
     return [pick(b, value, value, range(at, at + count)) for at in range(0, value.type.count, count)]
 
 
-def concatenate(b: Builder, parts: Sequence[Value]) -> Value:
+def concatenate(b: Builder, parts: Sequence[IrValue]) -> IrValue:
     while len(parts) > 1:
         parts = [pick(b, x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
-def _below(b: Builder, count: Value) -> Value:
-    return b.icmp_signed("<", I32.llvm(list(range(LANES))), repeat(b, count, I32.llvm))
-
-
-# Operators.
-
-
-def _define_operator(name: str, on_floats: str, on_integers: str) -> None:
-    def typer(x: Any, y: Any) -> Any:
-        if isinstance(x, types.CPointer):
-            return x if name == "add" else None
-        return x if isinstance(x, VectorType) else y if isinstance(y, VectorType) else None
-
-    def on_vectors(context: Any, b: Builder, signature: Any, values: Any) -> Value:
-        kind = signature.return_type.llvm
-        return getattr(b, on_floats if kind.element == f32 else on_integers)(*(repeat(b, v, kind) for v in values))
-
-    for function in (getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__")):
-        type_callable(function)(lambda context: typer)
-        for operands in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
-            lower_builtin(function, *operands)(on_vectors)
-        if name == "add":
-            lower_builtin(function, types.CPointer, types.Integer)(lambda c, b, s, v: b.gep(v[0], [v[1]]))
-
-
-for _operator in (
-    ("add", "fadd", "add"),
-    ("sub", "fsub", "sub"),
-    ("mul", "fmul", "mul"),
-    ("truediv", "fdiv", ""),
-    ("and", "", "and_"),
-    ("or", "", "or_"),
-    ("xor", "", "xor"),
-    ("lshift", "", "shl"),
-    ("rshift", "", "lshr"),  # fills with zeros
-):
-    _define_operator(*_operator)
+def _below(b: Builder, count: IrValue) -> IrValue:
+    return b.icmp_signed("<", I32(list(range(LANES))), repeat(b, count, I32))
 
 
 # Memory.
@@ -153,21 +113,20 @@ for _operator in (
 as_floats = leaf(FLOATS)(lambda b, address: b.inttoptr(address, f32.as_pointer()))
 as_halves = leaf(HALVES)(lambda b, address: b.inttoptr(address, i16.as_pointer()))
 as_words = leaf(WORDS)(lambda b, address: b.inttoptr(address, i64.as_pointer()))
-address_of = leaf(types.int64)(lambda b, pointer: b.ptrtoint(pointer, i64))
+address_of = leaf(i64)(lambda b, pointer: b.ptrtoint(pointer, i64))
 
-load = leaf(F32)(lambda b, pointer: read(b, pointer, F32.llvm))
-store = leaf(types.void)(lambda b, pointer, value: write(b, pointer, value))  # a vector or a scalar, of any type
-load_shorts = leaf(I32)(lambda b, pointer: b.zext(read(b, pointer, ir.VectorType(i16, LANES)), I32.llvm))
+load = leaf(F32)(lambda b, pointer: read(b, pointer, F32))
+store = leaf(VOID)(lambda b, pointer, value: write(b, pointer, value))  # a vector or a scalar, of any type
 
 
 @leaf(F32)
-def _load_masked(b: Builder, pointer: Value, count: Value) -> Value:
-    return call(b, f"llvm.masked.load.v{LANES}f32.p0", F32.llvm, pointer, i32(4), _below(b, count), F32.llvm(None))
+def _load_masked(b: Builder, pointer: IrValue, count: IrValue) -> IrValue:
+    return call(b, f"llvm.masked.load.v{LANES}f32.p0", F32, pointer, i32(4), _below(b, count), F32(None))
 
 
-@leaf(types.void)
-def _store_masked(b: Builder, pointer: Value, value: Value, count: Value) -> None:
-    call(b, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, pointer, i32(4), _below(b, count))
+@leaf(VOID)
+def _store_masked(b: Builder, pointer: IrValue, value: IrValue, count: IrValue) -> None:
+    call(b, f"llvm.masked.store.v{LANES}f32.p0", VOID, value, pointer, i32(4), _below(b, count))
 
 
 @jit
@@ -185,59 +144,59 @@ def store_some(pointer: Floats, value: Vector, count: int) -> None:
 
 
 @leaf(FLOATS)
-def scratch(b: Builder, count: Value) -> Value:
+def scratch(b: Builder, count: IrValue) -> IrValue:
     """Floats on the thread's stack, unset. Call it outside loops, and for no more than some 200 KB."""
     memory = b.alloca(f32, count)
     memory.align = 64
     return memory
 
 
-@leaf(types.void)
-def prefetch(b: Builder, pointer: Value) -> None:
+@leaf(VOID)
+def prefetch(b: Builder, pointer: IrValue) -> None:
     """Start fetching a cache line into L2. Any address is safe."""
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(pointer, i8.as_pointer()), i32(0), i32(2), i32(1))
+    call(b, "llvm.prefetch.p0", VOID, b.bitcast(pointer, i8.as_pointer()), i32(0), i32(2), i32(1))
 
 
 # Arithmetic.
 
-splat = leaf(F32)(lambda b, x: repeat(b, x, F32.llvm))
-from_bits = leaf(F32)(lambda b, x: b.bitcast(x, F32.llvm))
-to_bits = leaf(I32)(lambda b, x: b.bitcast(x, I32.llvm))
-absolute = leaf(F32)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", F32.llvm, x))
+splat = leaf(F32)(lambda b, x: repeat(b, x, F32))
+from_bits = leaf(F32)(lambda b, x: b.bitcast(x, F32))
+to_bits = leaf(I32)(lambda b, x: b.bitcast(x, I32))
+absolute = leaf(F32)(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", F32, x))
 
 
 @leaf(F32)
-def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
+def fma(b: Builder, x: IrValue, y: IrValue, z: IrValue) -> IrValue:
     """x * y + z."""
-    return call(b, f"llvm.fmuladd.v{LANES}f32", F32.llvm, *(repeat(b, v, F32.llvm) for v in (x, y, z)))
+    return call(b, f"llvm.fmuladd.v{LANES}f32", F32, *(repeat(b, v, F32) for v in (x, y, z)))
 
 
 @leaf(F32)
-def if_greater(b: Builder, x: Value, y: Value, then: Value, otherwise: Value) -> Value:
-    x, y, then, otherwise = (repeat(b, v, F32.llvm) for v in (x, y, then, otherwise))
+def if_greater(b: Builder, x: IrValue, y: IrValue, then: IrValue, otherwise: IrValue) -> IrValue:
+    x, y, then, otherwise = (repeat(b, v, F32) for v in (x, y, then, otherwise))
     return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
 
 
 @leaf(F32)
-def keep_lanes(b: Builder, x: Value, start: Value, stop: Value, otherwise: Value) -> Value:
+def keep_lanes(b: Builder, x: IrValue, start: IrValue, stop: IrValue, otherwise: IrValue) -> IrValue:
     """x in lanes start to stop - 1, and `otherwise` in the rest."""
-    return b.select(b.and_(_below(b, stop), b.not_(_below(b, start))), x, repeat(b, otherwise, F32.llvm))
+    return b.select(b.and_(_below(b, stop), b.not_(_below(b, start))), x, repeat(b, otherwise, F32))
 
 
-def _larger(b: Builder, x: Value, y: Value) -> Value:
+def _larger(b: Builder, x: IrValue, y: IrValue) -> IrValue:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _reduce(b: Builder, x: Value, merge: Callable[[Value, Value], Value]) -> Value:
+def _reduce(b: Builder, x: IrValue, merge: Callable[[IrValue, IrValue], IrValue]) -> IrValue:
     while x.type.count > 1:  # a fixed tree, so a fixed rounding
         x = merge(*cut(b, x, x.type.count // 2))
     return b.extract_element(x, i32(0))
 
 
-maximum = leaf(F32)(lambda b, x, y: _larger(b, x, repeat(b, y, F32.llvm)))
-lane_sum = leaf(types.float32)(lambda b, x: _reduce(b, x, b.fadd))
-lane_max = leaf(types.float32)(lambda b, x: _reduce(b, x, functools.partial(_larger, b)))
-first_lane = leaf(types.float32)(lambda b, x: b.extract_element(x, i32(0)))
+maximum = leaf(F32)(lambda b, x, y: _larger(b, x, repeat(b, y, F32)))
+lane_sum = leaf(f32)(lambda b, x: _reduce(b, x, b.fadd))
+lane_max = leaf(f32)(lambda b, x: _reduce(b, x, functools.partial(_larger, b)))
+first_lane = leaf(f32)(lambda b, x: b.extract_element(x, i32(0)))
 
 # Adding this rounds a small float to the nearest integer, and leaves that integer in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -263,20 +222,17 @@ def sigmoid(x: Vector) -> Vector:
 
 if HAS_HALVES:
     _HALF = ir.VectorType(ir.HalfType(), LANES)
-    load_halves = leaf(F32)(lambda b, pointer: b.fpext(read(b, pointer, _HALF), F32.llvm))
-    from_half_bits = leaf(F32)(lambda b, x: b.fpext(b.bitcast(b.trunc(x, ir.VectorType(i16, LANES)), _HALF), F32.llvm))
-    _store_halves = leaf(types.void)(lambda b, pointer, x: write(b, pointer, b.fptrunc(x, _HALF)))
+    load_halves = leaf(F32)(lambda b, pointer: b.fpext(read(b, pointer, _HALF), F32))
+    _store_halves = leaf(VOID)(lambda b, pointer, x: write(b, pointer, b.fptrunc(x, _HALF)))
 else:
-    _store_shorts = leaf(types.void)(lambda b, pointer, x: write(b, pointer, b.trunc(x, ir.VectorType(i16, LANES))))
-
-    @jit
-    def from_half_bits(bits: Vector) -> Vector:
-        x = from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 2.0**112  # the factor moves the exponent
-        return if_greater(absolute(x), 65504.0, math.nan, x)
+    _load_shorts = leaf(I32)(lambda b, pointer: b.zext(read(b, pointer, ir.VectorType(i16, LANES)), I32))
+    _store_shorts = leaf(VOID)(lambda b, pointer, x: write(b, pointer, b.trunc(x, ir.VectorType(i16, LANES))))
 
     @jit
     def load_halves(pointer: Halves) -> Vector:
-        return from_half_bits(load_shorts(pointer))
+        bits = _load_shorts(pointer)
+        x = from_bits((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 2.0**112  # the factor moves the exponent
+        return if_greater(absolute(x), 65504.0, math.nan, x)
 
     @jit
     def _store_halves(pointer: Halves, x: Vector) -> None:

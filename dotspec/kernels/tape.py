@@ -14,6 +14,7 @@ import math
 import mmap
 import threading
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import MethodType, SimpleNamespace
@@ -83,13 +84,15 @@ class _Lease:
     """
 
     def __init__(self, backend: Backend, size: int) -> None:
-        self.spare, block = backend.spare[size], None
+        self.spare = backend.spare[size]
+        block = None
         while block is None:
             block = self.spare.pop()() if self.spare else aligned_zeros((size,), np.uint8)
-        self.block, self.__array_interface__ = block, block.__array_interface__
+        self.block = block
+        self.__array_interface__ = block.__array_interface__
 
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):  # there was no memory for the block
+        if hasattr(self, "block"):  # or else there was no memory for it
             self.spare.append(weakref.ref(self.block))
 
 
@@ -115,7 +118,7 @@ class Tape:
         self._in_use: list[Any] = []  # that stage's arguments: calls that run together must not share a block
         self._kept: list[Any] = []  # whatever the programs point to
         self._result: np.ndarray | None = None  # a stand-in, whose memory is never touched
-        self._result_pointers: list[tuple[np.ndarray, np.ndarray]] = []  # kernels' words, and which point to it
+        self._result_pointers: list[tuple[array[int], int]] = []  # kernels' words, and which points to it
 
     def empty(self, *shape: int, dtype: Any = np.float32) -> np.ndarray:
         """Working memory. Its contents last only for one run of the tape."""
@@ -139,16 +142,23 @@ class Tape:
         """Call a kernel. If `joined`, it may run at the same time as the call before it."""
         if not self.backend.compiled:
             return self.host(kernel.twin, *arguments)
-        words = np.array(kernel.words(arguments), np.int64)
-        self._kept += [words, *(value for value in arguments if not _is_leased(value))]
-        if any(value is self._result for value in arguments) and self._result is not None:
-            self._result_pointers.append((words, np.flatnonzero(words == self._result.ctypes.data)))
+        words = array("q", kernel.words(arguments))
+        self._kept.append(words)
+        for value in arguments:
+            if isinstance(value, int) or _is_leased(value):
+                continue
+            self._kept.append(value)
+            if self._result is not None and value is self._result:
+                address = self._result.ctypes.data
+                self._result_pointers += [(words, i) for i, word in enumerate(words) if word == address]
         if joined and self._calls:
             self._calls[self._stage][STAGE] += tasks
         else:
-            self._stage, self._in_use, joined = len(self._calls), [], False
+            self._stage = len(self._calls)
+            self._in_use = []
+            joined = False
         self._in_use.append(arguments)
-        self._calls.append([kernel.address, words.ctypes.data, tasks, JOINED if joined else tasks])
+        self._calls.append([kernel.address, words.buffer_info()[0], tasks, JOINED if joined else tasks])
 
     def host(self, function: Callable[..., None], *arguments: Any) -> None:
         """Call a Python function at this point of every run."""
@@ -167,8 +177,8 @@ class Tape:
             self.run()
             return output.copy()
         fresh = np.empty_like(output)
-        for words, places in self._result_pointers:
-            words[places] = fresh.ctypes.data
+        for words, place in self._result_pointers:
+            words[place] = fresh.ctypes.data
         self.run()
         return fresh
 
@@ -177,7 +187,8 @@ class Tape:
             program = np.array([*self._calls, [0] * COLUMNS], np.int64)
             self._kept.append(program)
             self._steps.append(functools.partial(self.backend.pool.run, program.ctypes.data))
-            self._calls, self._in_use = [], []
+            self._calls = []
+            self._in_use = []
 
 
 class KernelList(Tape):
@@ -194,7 +205,7 @@ class KernelList(Tape):
 class Recorded:
     """`function(tape, *arrays) -> array`, callable on real arrays. It is recorded once for each shape of input."""
 
-    KEEP = 128  # tapes; recording a 2B model's pass again takes some 20 ms
+    KEEP = 128  # tapes; recording a 2B model's pass again takes some 10 ms
     LARGEST = 64 << 20  # bytes of output. A larger pass is rare, so it keeps neither its tape nor its memory.
 
     def __init__(self, backend: Backend, function: Callable[..., np.ndarray]) -> None:
@@ -204,7 +215,7 @@ class Recorded:
         self._tapes: dict[Any, tuple[Tape, list[np.ndarray], np.ndarray]] = {}
 
     def __call__(self, *arrays: np.ndarray, spans: Sequence[Span] = ()) -> np.ndarray:
-        key = (len(spans), *(array.shape for array in arrays))
+        key = (len(spans), *(each.shape for each in arrays))
         with self.backend.lock:
             recording = self._tapes.pop(key) if key in self._tapes else self._record(arrays, len(spans))
             tape, inputs, output = recording
@@ -212,8 +223,8 @@ class Recorded:
                 self._tapes[key] = recording
             if len(self._tapes) > self.KEEP:
                 del self._tapes[next(iter(self._tapes))]  # the least recently used
-            for buffer, array in zip(inputs, arrays, strict=True):
-                buffer[...] = array
+            for buffer, given in zip(inputs, arrays, strict=True):
+                buffer[...] = given
             if spans:
                 tape.spans.fill(spans)
             result = tape.run_for(output)
@@ -222,7 +233,7 @@ class Recorded:
 
     def _record(self, arrays: Sequence[np.ndarray], sequences: int) -> tuple[Tape, list[np.ndarray], np.ndarray]:
         tape = Tape(self.backend, sequences)
-        inputs = [tape.empty(*array.shape) for array in arrays]
+        inputs = [tape.empty(*each.shape) for each in arrays]
         output = self._function()(tape, *inputs)
         tape.shared.clear()
         return tape, list(map(_unleased, inputs)), _unleased(output)

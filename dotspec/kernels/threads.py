@@ -15,11 +15,24 @@ from queue import SimpleQueue
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from dotspec.kernels.compiler import machine_code, to_llvm
 from dotspec.kernels.isa import ISA, RUNS_ON_ARM
-from dotspec.kernels.simd import Builder, Value, Words, address_of, as_words, call, i32, i64, jit, leaf, scratch
+from dotspec.kernels.simd import (
+    VOID,
+    Builder,
+    IrValue,
+    Words,
+    address_of,
+    as_words,
+    call,
+    i1,
+    i32,
+    i64,
+    jit,
+    leaf,
+    scratch,
+)
 
 WINDOWS = sys.platform == "win32"
 
@@ -30,7 +43,8 @@ JOINED = -1
 # The words that threads share. The ticket counters only ever grow, so a late thread cannot claim an old ticket.
 # Every task writes the first two, so each has a cache line of its own, apart from what idle threads watch.
 LINE = 16  # words; lines are 128 bytes on Apple's cores, and others fetch them in pairs
-CLAIMED, FINISHED = 0, LINE
+CLAIMED = 0
+FINISHED = LINE
 OPENED, FIRST_TICKET, FIRST_CALL, BUSY = range(2 * LINE, 2 * LINE + 4)
 GIVE_WAY, CLOCK, CLOCK_ID, TURN, PATIENCE = range(3 * LINE, 3 * LINE + 5)  # never change; the last two are in ticks
 
@@ -40,28 +54,28 @@ SPINS = 256  # idle turns between offers of the core to another thread; some 10 
 TURN_SECONDS = 0.0005
 PATIENCE_SECONDS = 0.003  # before an idle worker sleeps: long enough to bridge the Python between two passes
 
-_load = leaf(types.int64)(lambda b, p: b.load_atomic(p, "acquire", 8))
-_store = leaf(types.void)(lambda b, p, value: b.store_atomic(value, p, "release", 8))
-_increment = leaf(types.int64)(lambda b, p: b.add(b.atomic_rmw("add", p, i64(1), "acq_rel"), i64(1)))
+_load = leaf(i64)(lambda b, p: b.load_atomic(p, "acquire", 8))
+_store = leaf(VOID)(lambda b, p, value: b.store_atomic(value, p, "release", 8))
+_increment = leaf(i64)(lambda b, p: b.add(b.atomic_rmw("add", p, i64(1), "acq_rel"), i64(1)))
 
 
-@leaf(types.boolean)
-def _claim(b: Builder, counter: Value, ticket: Value) -> Value:
+@leaf(i1)
+def _claim(b: Builder, counter: IrValue, ticket: IrValue) -> IrValue:
     return b.extract_value(b.cmpxchg(counter, ticket, b.add(ticket, i64(1)), "acq_rel", "acquire"), 1)
 
 
-@leaf(types.void)
-def _invoke(b: Builder, function: Value, arguments: Value, task: Value, tasks: Value) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [i64] * 3)
+@leaf(VOID)
+def _invoke(b: Builder, function: IrValue, arguments: IrValue, task: IrValue, tasks: IrValue) -> None:
+    kind = ir.FunctionType(VOID, [i64] * 3)
     b.call(b.inttoptr(function, kind.as_pointer()), [arguments, task, tasks])
 
 
-@leaf(types.void)
+@leaf(VOID)
 def _pause(b: Builder) -> None:
     if ISA.is_x86:
-        call(b, "llvm.x86.sse2.pause", ir.VoidType())
+        call(b, "llvm.x86.sse2.pause", VOID)
     elif RUNS_ON_ARM:  # `yield` does nothing on most cores, and this takes about as long as x86's pause
-        call(b, "llvm.aarch64.isb", ir.VoidType(), i32(15))
+        call(b, "llvm.aarch64.isb", VOID, i32(15))
 
 
 @jit
@@ -82,13 +96,16 @@ def _open_stage(shared: Words, step: Words) -> None:
     if step[STAGE] == 0:
         _store(shared + BUSY, 0)
     else:
-        shared[FIRST_CALL], shared[FIRST_TICKET] = address_of(step), shared[OPENED]
+        shared[FIRST_CALL] = address_of(step)
+        shared[FIRST_TICKET] = shared[OPENED]
         _store(shared + OPENED, shared[OPENED] + step[STAGE])
 
 
 @jit
 def _run_ticket(shared: Words, ticket: int) -> None:
-    step, task, last = as_words(shared[FIRST_CALL]), ticket - shared[FIRST_TICKET], shared[OPENED]
+    step = as_words(shared[FIRST_CALL])
+    task = ticket - shared[FIRST_TICKET]
+    last = shared[OPENED]
     while task >= step[TASKS]:
         task -= step[TASKS]
         step += COLUMNS
@@ -102,7 +119,8 @@ def _run_ticket(shared: Words, ticket: int) -> None:
 
 def _work(shared: Words, program: int, _: int) -> None:
     """The caller passes a program and returns when it is done. Workers pass 0, and return when they are bored."""
-    room, idle = as_words(address_of(scratch(4))), 0
+    room = as_words(address_of(scratch(4)))
+    idle = 0
     offered = worked = now = _now(shared, room)  # when the core was last offered, and when there was last a program
     if program:
         _open_stage(shared, as_words(program))
@@ -117,21 +135,27 @@ def _work(shared: Words, program: int, _: int) -> None:
             _pause()
         elif _claim(shared + CLAIMED, ticket):
             _run_ticket(shared, ticket)
-            idle, now = 0, _now(shared, room)
+            idle = 0
+            now = _now(shared, room)
         if idle == SPINS or now - offered > shared[TURN]:
             _invoke(shared[GIVE_WAY], 0, 0, 0)
-            idle, now = 0, _now(shared, room)
+            idle = 0
+            now = _now(shared, room)
             offered = now
 
 
 def _system() -> list[int]:
     """The words from GIVE_WAY on."""
     if sys.platform == "win32":
-        library, clock_id, ticks = ctypes.CDLL("kernel32"), 0, ctypes.c_int64()
+        library = ctypes.CDLL("kernel32")
+        clock_id = 0
+        ticks = ctypes.c_int64()
         library.QueryPerformanceFrequency(ctypes.byref(ticks))
         functions = library.SwitchToThread, library.QueryPerformanceCounter
     else:
-        library, clock_id, ticks = ctypes.CDLL(None), time.CLOCK_MONOTONIC, ctypes.c_int64(10**9)
+        library = ctypes.CDLL(None)
+        clock_id = time.CLOCK_MONOTONIC
+        ticks = ctypes.c_int64(10**9)
         functions = library.sched_yield, library.clock_gettime
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
     return [*addresses, clock_id, int(TURN_SECONDS * ticks.value), int(PATIENCE_SECONDS * ticks.value)]
@@ -174,7 +198,9 @@ class Pool:
 
     def after_fork(self) -> None:
         """The child has no workers, so its callers do all the work, and nobody will finish a program under way."""
-        self._shared[:GIVE_WAY], self._bells, self._workers = 0, [], []
+        self._shared[:GIVE_WAY] = 0
+        self._bells = []
+        self._workers = []
 
     def _serve(self, bell: SimpleQueue[bool]) -> None:
         while bell.get():

@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 from dotspec.kernels import dot
 from dotspec.kernels.activations import RECORD, RecordType
 from dotspec.kernels.codegen import Value, constant, fma, fold, loop, minimum, prefetch, select, stack, when
-from dotspec.kernels.fields import INTS, TILE, Block, Decoded
+from dotspec.kernels.fields import INT_VECTOR, TILE, Decoded, Fields
 from dotspec.kernels.formats import Format
 from dotspec.kernels.isa import ISA
 from dotspec.kernels.packing import VECTOR, read_quads, unpack
 from dotspec.kernels.simd import f32, i8, i32
 
-PREFETCHING_TURNS = 4
+PREFETCHING_TURNS = 4  # later turns do not prefetch, which on Zen 4 saves a prompt a twentieth
 
 
 class Turns(NamedTuple):
@@ -42,10 +42,10 @@ class Turns(NamedTuple):
         return cls(number, rows // number, rows % number)
 
 
-class Slab:
+class Segment:
     """The weights of a tile that meet one record: 256 columns, or fewer at the end of a row.
 
-    It is one block of eight groups, or up to eight blocks of one group, or floats, each of which counts as both.
+    That is one block of eight groups, or up to eight blocks of one group. Among floats, each counts as such a block.
     """
 
     def __init__(self, format: Format, pointer: Value, columns: Value) -> None:
@@ -56,12 +56,12 @@ class Slab:
         self.group_size = format.size * TILE // (RECORD // 32 if self.is_one_block else 1)
         if self.is_one_block:  # its scales are decoded once for all the rows
             self.decoded = self.decode(0)
-            self.factors = stack(INTS, len(self.decoded.factors))
+            self.factors = stack(INT_VECTOR, len(self.decoded.factors))
             for i, factor in enumerate(self.decoded.factors):
                 (self.factors + i).store(dot.prepare_factor(factor))
 
     def decode(self, block: Any) -> Any:
-        return self.format.decode(Block(self.pointer + block * self.group_size, self.format.codes))
+        return self.format.decode(Fields(self.pointer + block * self.group_size, self.format.codes))
 
     def factor(self, group: Any, quad: int) -> Value | None:
         span = self.format.span
@@ -84,39 +84,39 @@ class Slab:
 
 
 class RegisterTile(NamedTuple):
-    """A slab times a few rows. Every list of vectors has one for each row."""
+    """A segment times a few rows. Every list of vectors has one for each row."""
 
-    slab: Slab
+    segment: Segment
     records: list[Value]
     quads: Callable[[Any], Iterator[Value]]
     read_ahead: Callable[[Any], None]  # called for each group
 
     @property
     def kind(self) -> RecordType:
-        return RecordType.of(self.slab.format)
+        return RecordType.of(self.segment.format)
 
     def add_to(self, pointer: Value) -> None:
         """Add the products to the rows' vectors in memory."""
-        slab = self.slab
+        segment = self.segment
         places = [pointer + i for i in range(len(self.records))]
-        if slab.is_one_block:
-            totals = fold(slab.groups, self.add_group, [dot.empty_total(has_factors=True)] * len(places))
-            sums = self.add_block(0, slab.decoded, totals, [place[0] for place in places])
+        if segment.is_one_block:
+            totals = fold(segment.groups, self.add_group, [dot.empty_total(has_factors=True)] * len(places))
+            sums = self.add_block(0, segment.decoded, totals, [place[0] for place in places])
         else:
-            add = self.add_small_block if slab.format.is_quantized else self.add_column
-            sums = fold(slab.groups, add, [place[0] for place in places])
+            add = self.add_small_block if segment.format.is_quantized else self.add_column
+            sums = fold(segment.groups, add, [place[0] for place in places])
         for place, total in zip(places, sums, strict=True):
             place.store(total)
 
     def add_column(self, column: Value, sums: list[Value]) -> list[Value]:
         self.read_ahead(column)
-        weight = self.slab.decode(column)
+        weight = self.segment.decode(column)
         values = (self.kind.field(record, "x", column).load(f32) for record in self.records)
         return [fma(weight, x, total) for x, total in zip(values, sums, strict=True)]
 
     def add_small_block(self, block: Value, sums: list[Value]) -> list[Value]:
         totals = self.add_group(block, [dot.empty_total(has_factors=False)] * len(sums))
-        return self.add_block(block, self.slab.decode(block), totals, sums)
+        return self.add_block(block, self.segment.decode(block), totals, sums)
 
     def add_group(self, group: Value, totals: list[Value]) -> list[Value]:
         self.read_ahead(group)
@@ -125,14 +125,16 @@ class RegisterTile(NamedTuple):
         rows = [record + 32 * group for record in self.records]
         for first in range(0, 8, kind.run):
             index = group * (8 // kind.run) + first // kind.run
-            starts = [self._ints(own, "starts", index) if kind.zero else constant(0, INTS) for own in self.records]
+            starts = [
+                self._ints(own, "starts", index) if kind.zero else constant(0, INT_VECTOR) for own in self.records
+            ]
             runs = dot.sum_run(starts, quads, rows, range(first, first + kind.run))
-            factor = self.slab.factor(group, first)
+            factor = self.segment.factor(group, first)
             totals = [dot.add_run(total, run, factor) for total, run in zip(totals, runs, strict=True)]
         return totals
 
     def add_block(self, block: Any, decoded: Decoded, totals: list[Value], sums: list[Value]) -> list[Value]:
-        """The only steps that round."""
+        """Apply the scales of the weights and of the activations."""
         added = []
         for record, total, before in zip(self.records, totals, sums, strict=True):
             product = total.to(f32) * decoded.scale
@@ -148,26 +150,28 @@ class RegisterTile(NamedTuple):
         return self.kind.field(record, name, index).load(i32).repeat(TILE)
 
 
-def multiply(slab: Slab, records: Value, turns: Turns, sums: Value, ahead: Any, tries: Any) -> None:
-    """Add the slab times each row's record to that row's vector in `sums`, and prefetch `ahead` bytes further on."""
-    format = slab.format
+def multiply(segment: Segment, records: Value, turns: Turns, sums: Value, ahead: Any, tries: Any) -> None:
+    """Add the segment times each row's record to that row's vector in `sums`, and prefetch `ahead` bytes further on."""
+    format = segment.format
     most = ISA.tile_rows
     record_size = RecordType.of(format).dtype.itemsize
     must_look_up = format.is_quantized and not format.codes
-    # Prefetches are spread evenly over the first turns. But one turn of several, or a panel, takes a slab in a rush.
+    # The first of several turns, like a panel, needs the whole segment at once. So they prefetch a segment further on.
     spread = minimum(turns.number, PREFETCHING_TURNS)
-    stride = slab.group_size // spread
-    start = slab.pointer + select((turns.number > 1) | must_look_up, constant(slab.groups * slab.group_size), 0)
+    stride = segment.group_size // spread
+    start = segment.pointer + select(
+        (turns.number > 1) | must_look_up, constant(segment.groups * segment.group_size), 0
+    )
 
     def prefetch_further(_: Value, positions: list[Value]) -> list[Value]:
         position = positions[0] + ahead
-        for line in range(0, slab.group_size, 64):
+        for line in range(0, segment.group_size, 64):
             prefetch(position + line)
         return [position]
 
     def prefetch_group(turn: Value, group: Value) -> None:
         with when(turn < spread):
-            fold(tries, prefetch_further, [start + (turn * slab.groups + group) * stride])
+            fold(tries, prefetch_further, [start + (turn * segment.groups + group) * stride])
 
     def take_turns(fewest: int, quads: Callable[[Any], Iterator[Value]]) -> None:
         for turn in loop(turns.number):
@@ -177,14 +181,14 @@ def multiply(slab: Slab, records: Value, turns: Turns, sums: Value, ahead: Any, 
             for count in range(fewest, most + 1):
                 with when(size.equals(count)):
                     own = [records + first * record_size + i * record_size for i in range(count)]
-                    RegisterTile(slab, own, quads, read_ahead).add_to(sums + first)
+                    RegisterTile(segment, own, quads, read_ahead).add_to(sums + first)
 
     if format.bits == 8 or not format.is_quantized:  # there is nothing to unpack
-        take_turns(1, slab.quads)
+        take_turns(1, segment.quads)
     elif must_look_up:  # that needs the registers for itself
-        take_turns(1, slab.panel())
+        take_turns(1, segment.panel())
     else:
         with when(turns.number.equals(1)):
-            take_turns(1, slab.quads)
+            take_turns(1, segment.quads)
         with when(turns.number > 1):
-            take_turns((most + 1) // 2, slab.panel())
+            take_turns((most + 1) // 2, segment.panel())

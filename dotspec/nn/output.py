@@ -22,7 +22,9 @@ BAND = 4096  # consecutive token ids that can be scored on their own
 
 class Output:
     def __init__(self, backend: Backend, matrix: Matrix, favourites: Sequence[int] = ()) -> None:
-        self.backend, self.matrix, self.favourites = backend, matrix, favourites
+        self.backend = backend
+        self.matrix = matrix
+        self.favourites = favourites
         self._whole = Recorded(backend, self.record)
         self._jobs = np.zeros((matrix.rows // BAND + JOB_ROWS, 3), np.int64)
         self._by_band = Recorded(backend, functools.partial(_band_logits, matrix, self._jobs))
@@ -39,7 +41,8 @@ class Output:
             return np.empty((0, BAND), np.float32)
         jobs = make_jobs(list(Counter(bands).items()))
         with self.backend.lock:
-            self._jobs[: len(jobs)], self._jobs[len(jobs) :] = jobs, 0
+            self._jobs[: len(jobs)] = jobs
+            self._jobs[len(jobs) :] = 0
             return self._by_band(hidden)
 
     def score_favourites(self, hidden: np.ndarray) -> np.ndarray:
@@ -61,7 +64,9 @@ class Subset:
 
     def __init__(self, whole: Output, capacity: int, busy: bool = False) -> None:
         """One that is `busy` is refilled at every step, so it keeps the whole matrix's rows at hand in memory."""
-        self.backend, self.source, self._busy = whole.backend, whole.matrix.tensor, busy
+        self.backend = whole.backend
+        self.source = whole.matrix.tensor
+        self._busy = busy
         self.raw = np.zeros((capacity, self.source.data.shape[-1]), np.uint8)
         self.matrix = Matrix(Tensor(self.source.name, self.source.type, (capacity, whole.matrix.columns), self.raw))
         self.packed = self.matrix.packed = aligned_zeros((self.matrix.size,), np.uint8)

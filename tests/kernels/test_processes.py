@@ -121,6 +121,12 @@ def test_compiling_is_announced_once_and_a_damaged_cache_is_rebuilt(tmp_path):
     assert compiled_kernels() == names and compiled_kernels() == []
 
 
+def test_cached_kernels_run_without_numba():
+    program = "import sys, dotspec; dotspec.load('fable').generate('Mira', max_tokens=3); print('numba' in sys.modules)"
+    output("-c", program)
+    assert output("-c", program).split() == ["False"]
+
+
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert output("-c", COMPILE_AND_RUN, DOTSPEC_CACHE=str(tmp_path / "file"))
