@@ -22,7 +22,7 @@ MEASURES = {
         against_peers.families,
         against_peers.low_bits,
         against_peers.launch,
-        against_plain.drafters,
+        against_plain.rows,
         against_plain.useless_head,
         against_plain.after_long_prompt,
         against_plain.too_many_threads,

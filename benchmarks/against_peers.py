@@ -16,7 +16,7 @@ from benchmarks.harness import STORIES, Row, Setup, long_prompt, median_speed, r
 from benchmarks.peers import WORKER, Runner, binding, ours, server
 from dotspec.bench import row_costs
 
-FABLES = ("fable-2B-Q4_K_M", "fable-2B-Q8_0", "fable-4B-Q4_K_M", "fable-4B-Q8_0")
+FABLES = ("fable-2B-Q4_K_M", "fable-2B-Q8_0")
 
 
 @contextlib.contextmanager
@@ -48,25 +48,29 @@ def plain(setup: Setup) -> Iterator[Row]:
 def mtp(setup: Setup) -> Iterator[Row]:
     """MTP on fable's five questions, in tokens a second"""
     for name in setup.chosen(*FABLES):
+        path = setup.path(name)
         with setup.load(name) as engine, contextlib.ExitStack() as stack:
-            cases = story_cases(engine)
             runners = {"plain": ours(engine, draft_tokens=0), "MTP": ours(engine)}
-            runners["MTP, full vocabulary"] = ours(engine, draft_vocab="full")
-            path, with_peers = setup.path(name), "2B" in name
-            if with_peers:
-                runners["llama.cpp"] = stack.enter_context(binding(setup.python, path, setup.threads))
-            for flags in setup.server_mtp if with_peers else []:
+            runners["full"] = ours(engine, draft_vocab="full")
+            runners["llama.cpp"] = stack.enter_context(binding(setup.python, path, setup.threads))
+            for flags in setup.server_mtp:
                 runners[" ".join(flags)] = stack.enter_context(server([*setup.server, *flags], path, setup.threads))
-            timings = race(runners, cases)
-        texts = [[timing.tokens for timing in timings[mode]] for mode in list(runners)[:3]]
+            timings = race(runners, story_cases(engine))
+        texts = [[timing.tokens for timing in timings[mode]] for mode in ("plain", "MTP", "full")]
         assert texts[0] == texts[1] == texts[2], "speculation changed the tokens"
-        (_, base), (_, fast), (_, full), *others = ((mode, speed(runs)) for mode, runs in timings.items())
-        figures = {"plain": base, "MTP": fast, "speed-up": fast / base, "speed-up, full vocabulary": full / base}
-        if with_peers:
-            figures["llama.cpp, plain"] = others.pop(0)[1]
-        if others:
-            best = max(value for _, value in others)
-            figures |= {f"{setup.server_name}, best MTP": best, f"lead over {setup.server_name}": fast / best}
+        speeds = {mode: speed(runs) for mode, runs in timings.items()}
+        figures = {
+            "plain": speeds["plain"],
+            "MTP": speeds["MTP"],
+            "speed-up": speeds["MTP"] / speeds["plain"],
+            "speed-up, full vocabulary": speeds["full"] / speeds["plain"],
+            "llama.cpp, plain": speeds["llama.cpp"],
+            "lead over llama.cpp": speeds["MTP"] / speeds["llama.cpp"],
+        }
+        if setup.server_mtp:
+            best = max(speeds[" ".join(flags)] for flags in setup.server_mtp)
+            figures[f"{setup.server_name}, best MTP"] = best
+            figures[f"lead over {setup.server_name}"] = speeds["MTP"] / best
         yield Row(name, figures)
 
 

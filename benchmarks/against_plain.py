@@ -23,35 +23,22 @@ from benchmarks.harness import (
     take_turns,
 )
 from benchmarks.peers import ours
-from dotspec.bench import PROMPTS
+from dotspec.bench import row_costs
 from dotspec.options import Options
 from dotspec.sampler import Sampler
 
 MODEL = "fable-2B-Q4_K_M"
 
 
-def drafters(setup: Setup) -> Iterator[Row]:
-    """SmolLM2-1.7B Q8_0 on the prompts of `dotspec bench`, up to 128 tokens, in tokens a second"""
-    with setup.load("smol-1.7B-Q8_0", draft=setup.path("smol-135M-Q8_0")) as engine:
-        modes = {"plain": {"draft_tokens": 0}, "135M": {"drafter": "model"}, "lookup": {"drafter": "lookup"}}
-
-        def reply(question: str, mode: str, count: int = 128) -> tuple[list[int], float]:
-            done = engine.chat([{"role": "user", "content": question}], max_tokens=count, **modes[mode])
-            return done.tokens, done.stats.decode_seconds
-
-        for mode in modes:
-            reply(PROMPTS["spanish"], mode, 24)
-        names = ["prose", "code", "edit"]
-        runs = take_turns(
-            {mode: lambda turn, mode=mode: reply(PROMPTS[names[turn]], mode) for mode in modes}, len(names)
-        )
-    assert all([tokens for tokens, _ in runs[mode]] == [tokens for tokens, _ in runs["plain"]] for mode in modes)
-    for label, turns in [*((name, [turn]) for turn, name in enumerate(names)), ("prose and code", [0, 1])]:
-        rate = {m: sum(len(runs[m][t][0]) - 1 for t in turns) / sum(runs[m][t][1] for t in turns) for m in modes}
-        yield Row(
-            label,
-            {"plain": rate["plain"]} | {f"speed-up with {m}": rate[m] / rate["plain"] for m in ("135M", "lookup")},
-        )
+def rows(setup: Setup) -> Iterator[Row]:
+    """A verify pass with its logits, in milliseconds"""
+    for name in setup.chosen(MODEL, "fable-2B-Q8_0", "smol-1.7B-Q4_K_M", "smol-1.7B-Q8_0", "smol-135M-Q8_0"):
+        with setup.load(name, draft=None) as engine:
+            runs = [row_costs(engine.model, list(range(300, 364))) for _ in range(setup.repeats)]
+        costs = {
+            same[0]["rows"]: statistics.median(cost["seconds"] for cost in same) for same in zip(*runs, strict=True)
+        }
+        yield Row(name, {f"{count} row{'s' * (count > 1)}": 1000 * costs[count] for count in (1, 2, 3, 4, 5, 8)})
 
 
 def useless_head(setup: Setup) -> Iterator[Row]:
@@ -119,9 +106,7 @@ def memory(setup: Setup) -> Iterator[Row]:
         command = [sys.executable, "-c", _PEAK, str(setup.path(name)), str(setup.threads)]
         peak = {mode: int(subprocess.check_output([*command, mode])) * 1024 / 1e6 for mode in ("plain", "MTP")}
         size = setup.path(name).stat().st_size / 1e6
-        yield Row(
-            name, {"file": size, **peak, "allowance": 1.2 * size + 400, "MTP over plain": peak["MTP"] / peak["plain"]}
-        )
+        yield Row(name, {"file": size, **peak})
 
 
 def sampling(setup: Setup) -> Iterator[Row]:

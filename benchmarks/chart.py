@@ -10,7 +10,7 @@ import numpy as np
 
 def main(source: Path, out: Path) -> None:
     mtp = json.loads(source.read_text())["mtp"]  # one table, so that the bars are from one run
-    models = [name for name in mtp if "2B" in name]
+    models = list(mtp)
     bars = [  # label, column, colour
         ("llama.cpp, plain", "llama.cpp, plain", "#b8b8b8"),
         *((column, column, "#7d7d7d") for column in mtp[models[0]] if column.endswith(", best MTP")),
