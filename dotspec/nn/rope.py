@@ -86,6 +86,9 @@ def read_rope(
     file = weights.file
     width = file.integer("rope.dimension_count", head_width)
     weights.require(width <= head_width, f"rope.dimension_count is {width}, and a head only {head_width} wide")
+    # Sections turn by an image's time, height and width, which in text are all the position. A fourth would not turn.
+    sections = np.ravel(file.metadata.get(f"{file.architecture}.rope.dimension_sections", [])).tolist()
+    weights.require(not any(sections[3:]), "rope.dimension_sections has a fourth section")
     rope = Rope(weights, width, file.number("rope.freq_base", base), adjacent).divide_by_file(weights)
     growth = 0.1 * math.log(rope.stretch(weights, yarn=True, truncate=truncate))
     rope.magnitude = (1 + growth) / (1 + growth * file.number("rope.scaling.yarn_log_multiplier", 0))

@@ -56,6 +56,7 @@ def test_an_unknown_architecture(tmp_path, name):
         ("granitehybrid", {"ssm.group_count": 3}, "ssm.group_count"),
         ("nemotron_h", {"ssm.inner_size": 130}, "ssm.inner_size"),
         ("lfm2", {"shortconv.l_cache": 65}, "shortconv.l_cache"),
+        ("qwen3vl", {"rope.dimension_sections": [4, 4, 4, 4]}, "dimension_sections"),
         ("llama", {"logit_scale": 8.0}, "llama.logit_scale"),
         ("llama", {"attention.clamp_kqv": 8.0}, "clamp_kqv"),
         ("llama", {"attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
