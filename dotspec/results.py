@@ -121,6 +121,7 @@ class Chunk:
     call_deltas: list[CallDelta] = field(default_factory=list)
     stop_string: str | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
+    completion: Completion | None = None  # on the last chunk: the whole reply, as it would come unstreamed
 
     def __repr__(self) -> str:
         return _short_repr(self, ("text", "reasoning", "call_deltas", "finish_reason"))

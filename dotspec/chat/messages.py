@@ -20,6 +20,7 @@ Messages = list[Message]
 
 ORIGIN = "dotspec.origin"  # a key under which a protocol says what errors should call a message
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
 _MEDIA = re.compile("image|audio|video|file|document|screenshot")  # in the type of a part
 _MEDIA_KEYS = ("source", "data", "url", "image_url", "file_data", "file_id", "file_url")  # or it is only a record
 _THOUGHT = re.compile("thinking|reasoning")
@@ -30,10 +31,11 @@ def clean_messages(messages: Any) -> Messages:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
     cleaned: Messages = []
-    after_result = False
-    for i, message in enumerate(messages):
-        cleaned.append(_message(message, f"messages[{i}]", after_result))
-        after_result = cleaned[-1]["role"] == "tool" or (after_result and cleaned[-1]["role"] != "assistant")
+    in_loop = False  # the assistant has called a tool, and not yet answered
+    for i, given in enumerate(messages):
+        cleaned.append(message := _message(given, f"messages[{i}]", in_loop))
+        if message["role"] in ("assistant", "tool"):
+            in_loop = message["role"] == "tool" or "tool_calls" in message
     return cleaned
 
 
@@ -61,6 +63,9 @@ def clean_tools(tools: Any) -> list[dict[str, Any]]:
         parameters = function.get("parameters", {})
         if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):
             raise RequestError(f"The parameters of tools[{i}] must be the JSON schema of an object.")
+        function = present({"strict": tool.get("strict")}) | function  # some clients put it beside the function
+        if not isinstance(function.get("strict", False), bool):
+            raise RequestError(f"strict in tools[{i}] must be true or false.")
         cleaned.append({"type": "function", "function": function})
     return cleaned
 
@@ -87,8 +92,8 @@ def chosen_tools(choice: Any, tools: list[dict[str, Any]]) -> tuple[dict[str, di
     return {name: offered[name] for name in names}, required
 
 
-def _message(message: Any, where: str, after_result: bool) -> Message:
-    """Clients put a tool's images into a user's message after its result, so that one counts as the tool's."""
+def _message(message: Any, where: str, in_loop: bool) -> Message:
+    """Clients put a tool's images into a user's message beside its result, so that one counts as the tool's."""
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be a mapping with a role and content, not {type(message).__name__}.")
     where = str(message.get(ORIGIN, where))[:100]
@@ -96,19 +101,18 @@ def _message(message: Any, where: str, after_result: bool) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where} has the role {role!r}; expected one of {', '.join(_ROLES)}.")
     role = _ROLES[role]
-    from_user = role in ("system", "user") and not after_result
+    from_user = role in ("system", "user") and not in_loop
     if from_user and "content" not in message:
         raise RequestError(f"{where} has no content.")
-    cleaned = _present(message) | {"role": role}
+    cleaned = present(message) | {"role": role}
     cleaned.pop(ORIGIN, None)
     if role == "assistant":
         cleaned = _with_thought(cleaned)
     if "tool_call_id" in cleaned:
         cleaned["tool_call_id"] = str(cleaned["tool_call_id"])
     content = cleaned.get("content", "")
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):
-        content = as_json(content)
-    cleaned["content"] = content_text(content or cleaned.get("refusal", content), where, from_user)
+    content = content or cleaned.get("refusal", content)
+    cleaned["content"] = _sent_text(content, where) if from_user else made_text(content)
     calls = cleaned.pop("tool_calls", [cleaned.pop("function_call")] if "function_call" in cleaned else [])
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{where}.tool_calls must be a list.")
@@ -134,30 +138,42 @@ def _is_parts(content: Any) -> bool:
     )
 
 
-def content_text(content: Any, where: str, from_user: bool = False) -> str:
-    """Parts go on lines of their own. One that is no text becomes a note, unless the user sent it."""
+def made_text(content: Any) -> str:
+    """What a tool or a model made, whatever its shape. Parts go on lines of their own."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(filter(None, map(_made_part, content))) if _is_parts(content) else as_json(content)
+
+
+def _made_part(part: Mapping[str, Any]) -> str:
+    if (text := _text_of(part)) is not None:
+        return text
+    match part:
+        case {"source": {"type": "text", "data": str(text)}}:  # Anthropic's document of plain text
+            return text
+    if (media := _MEDIA.search(part["type"])) and not part.keys().isdisjoint((part["type"], *_MEDIA_KEYS)):
+        return f"[{media[0]} omitted: this model reads only text]"
+    return _BASE64.sub("...", as_json(part))
+
+
+def _sent_text(content: Any, where: str) -> str:
+    """What a user sent, which must be text."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where}.content must be a string or a list of text parts, not {type(content).__name__}.")
-    return "\n".join(filter(None, (_part(part, where, from_user) for part in content)))
+    for part in content:
+        kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
+        if kind not in _TEXT_KEYS:
+            raise RequestError(f"{where} has a part of type {kind[:100]!r}; dotspec reads text only.")
+        if not isinstance(part, Mapping) or _text_of(part) is None:
+            raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
+    return "\n".join(filter(None, map(_text_of, content)))
 
 
-def _part(part: Any, where: str, from_user: bool) -> str:
-    kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
-    is_text = kind in ("text", "refusal")
-    if is_text and isinstance(part, Mapping) and isinstance(part.get(kind), str):
-        return part[kind]
-    if from_user and is_text:
-        raise RequestError(f"Each part of {where}.content must look like {{'type': 'text', 'text': '...'}}.")
-    if from_user:
-        raise RequestError(f"{where} has a part of type {kind[:100]!r}; dotspec reads text only.")
-    match part:
-        case {"source": {"type": "text", "data": str(text)}}:  # Anthropic's document of plain text
-            return text
-    if (media := _MEDIA.search(kind)) and not part.keys().isdisjoint((kind, *_MEDIA_KEYS)):
-        return f"[{media[0]} omitted: this model reads only text]"
-    return _BASE64.sub("...", as_json(part))
+def _text_of(part: Mapping[str, Any]) -> str | None:
+    text = part.get(_TEXT_KEYS.get(part.get("type", "text"), ""))
+    return text if isinstance(text, str) else None
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
@@ -183,9 +199,9 @@ def _function(wrapper: Any, where: str) -> dict[str, Any]:
     function = wrapper.get("function", wrapper)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise RequestError(f"{where} needs a function with a name.")
-    return _present(function)
+    return present(function)
 
 
-def _present(mapping: Mapping[str, Any]) -> dict[str, Any]:
+def present(mapping: Mapping[str, Any]) -> dict[str, Any]:
     """Clients send null for fields they do not use, while templates test whether a key exists."""
     return {key: value for key, value in mapping.items() if value is not None}

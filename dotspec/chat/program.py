@@ -66,6 +66,13 @@ class Program:
         nearest = sorted(known, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted) - 0.1))
         return next((level for level in nearest if self._try([_QUESTION], None, {"reasoning_effort": level})), wanted)
 
+    def invites_thinking(self, settings: Variables) -> bool:
+        """The template knows of thinking, and has not been switched off. Some switches leave no empty thought."""
+        if not self.reply_form.harmony and not any(marker in self._source for marker in self.reply_form.thinking or ()):
+            return False  # the markers are only in the vocabulary, as Qwen3-Coder's are
+        on, off = self._switched_prompts
+        return on == off or self._question(_switches(settings)) != off
+
     @cached_property
     def shield(self) -> Shield:
         return Shield(self._tokenizer, self._source, self.reply_form.thinking, self.tool_form)
@@ -86,14 +93,21 @@ class Program:
     @cached_property
     def _reads_switch_word(self) -> bool:
         """Thinking is switched by a word in the messages, and not by a variable."""
-        prompts = (self._try([_QUESTION], None, {"enable_thinking": on}) for on in (True, False))
-        return "/no_think" in self._source and len(set(prompts)) == 1
+        return "/no_think" in self._source and len(set(self._switched_prompts)) == 1
+
+    @property
+    def _switched_prompts(self) -> list[str]:
+        """For a question, with thinking on and off."""
+        return [self._question((("enable_thinking", on), ("thinking", on))) for on in (True, False)]
+
+    def _question(self, switches: Switches) -> str:
+        return self._try([_QUESTION], None, dict(switches))
 
     def _attempts(
         self, messages: Messages, tools: Messages, settings: Variables
     ) -> Iterator[tuple[Messages, Messages | None, Collection[Repair]]]:
         """What the probes call for. Then ever plainer ways, for a schema or a history that they did not foresee."""
-        switches = tuple((name, value) for name, value in settings.items() if isinstance(value, bool))
+        switches = _switches(settings)
         if tools and self._shows_tools:
             repairs = self._fit(switches, shown=True)
             yield messages, tools, repairs
@@ -186,6 +200,10 @@ class Program:
             return compile_template(self._source)
         except Exception as error:
             raise RequestError(f"The chat template does not compile: {error}. {_ADVICE}") from None
+
+
+def _switches(settings: Variables) -> Switches:
+    return tuple((name, value) for name, value in settings.items() if isinstance(value, bool))
 
 
 def _completed(tool: dict[str, Any]) -> dict[str, Any]:

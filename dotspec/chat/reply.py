@@ -5,19 +5,20 @@
 The reader takes one token at a time, so nothing it decides can depend on how many tokens a round accepted. It works
 on text, since a marker may be one token or several. What it has handed out it never takes back: an unfinished
 character, an ending that may grow into a marker or a stop string, and text whose meaning depends on what follows are
-held until later tokens settle them.
+held until later tokens settle them. The one exception is a thought that nothing announced; see `Reply.as_whole`.
 """
 
 import codecs
 import re
+import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dotspec.chat.call_reader import openers, read_arguments, read_lone_calls, read_unquoted_calls
 from dotspec.chat.calls import CallRules, Calls
 from dotspec.chat.markdown import Markdown
-from dotspec.chat.scanner import BLANK, WHITESPACE, Parsing, Scanner
+from dotspec.chat.scanner import BLANK, WHITESPACE, Parsing, Scanner, Write
 from dotspec.chat.stops import Stops
 from dotspec.chat.tools import HARMONY, pieces
 from dotspec.results import CallDelta
@@ -50,7 +51,8 @@ class ReplyForm:
     calls: CallRules | None = None
     verbatim: bool = False  # a grammar matched the answer, so unless it is calls, nothing is taken out of it
     trim_answer: bool = True  # drop whitespace between the thinking and the answer
-    unmarked: bool = False  # the model may begin to think without the opening marker
+    unmarked: bool = False  # the model always thinks, and may leave out the opening marker
+    asked: bool = False  # the caller switched thinking on, so the reply may begin with a thought, marked or not
     answer: tuple[str, str] | None = None  # markers around an answer that follows a thought
     harmony: bool = False  # the reply is a series of messages, each with a header that says what it is
 
@@ -61,10 +63,12 @@ RAW = ReplyForm()
 class Reply:
     def __init__(self, tokenizer: Tokenizer, form: ReplyForm = RAW, stop: Sequence[str] = ()) -> None:
         self.thinking_tokens = 0
-        self._piece = tokenizer.piece
+        self._tokenizer = tokenizer
         self._form = form
+        self._stop = [stop] if isinstance(stop, str) else stop
+        self._tokens: list[int] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = Stops([stop] if isinstance(stop, str) else stop)
+        self._stops = Stops(self._stop)
         self._whole = Scanner(self._read_messages if form.harmony else self._read_whole)
         self._answer = Scanner(self._read_answer)
         self._text = _Text()
@@ -74,13 +78,17 @@ class Reply:
         self._openers = openers(form.calls.form) if form.calls and not form.harmony else ()
         self._thinking = form.opened
         self._fresh = not form.continued  # the answer has no words yet, or none since a call
+        self._named_marker = False  # the answer has spoken of the opening marker
+        self._had_thought = form.continued  # or the prompt wrote the beginning, which is where one would be
+        self._began_in_thought = False  # a closing marker has shown that, too late
         self._finished = False
 
     def add(self, token: int) -> bool:
         """Read the next token. True means that a stop string, or the one call that was wanted, has ended the reply."""
         if not self._stopped:
             was_thinking = self._thinking
-            self._whole.feed(self._decoder.decode(self._piece(token)))
+            self._tokens.append(token)
+            self._whole.feed(self._decoder.decode(self._tokenizer.piece(token)))
             self.thinking_tokens += was_thinking or self._thinking
         return self._stopped
 
@@ -97,6 +105,20 @@ class Reply:
             cut = self._stops.found.strip() not in pieces(form.call.partition("$arguments")[2])
         self._answer.close(cut)
         self._finished = True
+
+    def as_whole(self) -> "Reply":
+        """This reply as it reads when its end is known.
+
+        Any model may leave out the opening marker. To wait for a closing one in every reply would be the end of
+        streaming, so such a thought has been handed out as the answer, and is read again here.
+        """
+        if not (self._began_in_thought and self._finished):
+            return self
+        again = Reply(self._tokenizer, replace(self._form, opened=True), self._stop)
+        for token in self._tokens:
+            again.add(token)
+        again.finish(self._whole.cut)
+        return again
 
     def take(self) -> tuple[str, str]:
         """The text and the reasoning that have settled since the last call."""
@@ -131,7 +153,7 @@ class Reply:
     def _read_whole(self, scanner: Scanner) -> Parsing[None]:
         form = self._form
         closers: tuple[str, ...] = ()
-        if form.thinking and (form.opened or (not form.continued and (yield from self._begins_thinking(scanner)))):
+        if form.thinking and (yield from self._begins_thinking(scanner)):
             self._answer.feed((yield from self._read_thought(scanner, form.thinking[1], trim=not form.continued)))
             self._fresh = True
             if form.answer and not form.verbatim:
@@ -192,38 +214,32 @@ class Reply:
         """Reads the opening marker, if a thought follows it. An answer may begin by naming the marker, too."""
         form = self._form
         assert form.thinking
+        if form.continued:
+            return form.opened
         start = scanner.position
         if not (yield from scanner.accept(form.thinking[0])):
-            return form.unmarked and not form.verbatim and (yield from self._is_closed_later(scanner, strict=True))
+            if form.opened or form.verbatim or not (form.unmarked or form.asked):
+                return form.opened
+            return (yield from self._is_closed_later(scanner, or_cut=form.unmarked))
         self._thinking = True
-        if form.verbatim or form.thinking == GEMMA_THOUGHT:
+        if form.opened or form.verbatim or (yield from scanner.upcoming()) not in (" ", ",", ":", "."):
             return True
-        if not form.closed and (yield from scanner.upcoming()) not in (" ", ",", ":", "."):
-            return True
-        if (yield from self._is_closed_later(scanner, strict=False)):
+        if (yield from self._is_closed_later(scanner, or_cut=False)):
             return True
         scanner.position = start
         self.thinking_tokens = 0
         return False
 
-    def _is_closed_later(self, scanner: Scanner, strict: bool) -> Parsing[bool]:
-        """Whether the text from here is a thought, which only its closing marker can show. Reads nothing.
-
-        With `strict`, a marker after a space or a quote is a word in a sentence. A thought that a limit cut off
-        counts if its opening marker ended a line.
-        """
+    def _is_closed_later(self, scanner: Scanner, or_cut: bool) -> Parsing[bool]:
+        """Whether a thought begins here, as its closing marker shows. With `or_cut`, a limit may end it as well."""
         assert self._form.thinking
         opener, closer = self._form.thinking
         start = scanner.position
         counted = self.thinking_tokens
         self._thinking = True
-        while (marker := (yield from scanner.until((opener, closer)))) == closer:
-            in_sentence = strict and scanner.before(marker) in (" ", '"', "'")
-            if not in_sentence and not (yield from _is_in_span(scanner)):
-                break
+        marker = yield from _until_unquoted(scanner, (opener, closer), Markdown())
         scanner.position = start
-        cut_off = not marker and scanner.cut and scanner.text.endswith(opener + "\n", 0, start + 1)
-        if marker != closer and not cut_off:
+        if marker != closer and not (or_cut and scanner.cut and not marker):
             self._thinking = False
             self.thinking_tokens = counted
         return self._thinking
@@ -250,12 +266,12 @@ class Reply:
                 write(rest)
 
         thought = Scanner(read)
-        self._thinking = True
+        self._thinking = self._had_thought = True
         self._reasoning.blank = ["\n"] if self._reasoning.parts else []
-        while closed := (yield from scanner.until((closer,), thought.feed)):
-            if self._form.verbatim or not (yield from _is_in_span(scanner)):
-                break
-            thought.feed(closer)
+        if self._form.verbatim or self._form.budget is not None:  # a constraint takes the first closing marker
+            closed = yield from scanner.until((closer,), thought.feed)
+        else:
+            closed = yield from _until_thought_ends(scanner, closer, thought.feed)
         thought.close(scanner.cut)
         self._thinking = False
         if closed or scanner.cut:
@@ -271,7 +287,6 @@ class Reply:
         markers: tuple[str, ...] = () if form.verbatim or form.harmony or not form.thinking else form.thinking
         if markers == GEMMA_THOUGHT:  # the channel may come without its name
             markers = ("<|channel>", GEMMA_THOUGHT[1])
-        named = False  # the answer has spoken of the opening marker
         while True:
             if calls and not (self._text.parts or calls.whole or form.verbatim or form.continued):
                 yield from read_lone_calls(scanner, calls)
@@ -280,12 +295,7 @@ class Reply:
             if not (marker := (yield from scanner.until(self._openers + markers, self._write))):
                 break
             if marker in markers:
-                opens = marker == markers[0]
-                if not named and (yield from self._is_marker(scanner, opens)):
-                    yield from self._read_marker(scanner, opens)
-                else:
-                    self._write(marker)
-                    named |= opens
+                yield from self._read_marker(scanner, marker, opens=marker == markers[0])
             elif calls and (self._fresh or not form.verbatim):
                 whole, rest = yield from read_unquoted_calls(scanner, marker, calls, self._markdown)
                 if whole:
@@ -297,25 +307,26 @@ class Reply:
         if not (self._fresh and self.tool_calls):
             self._text.release()
 
-    def _is_marker(self, scanner: Scanner, opens: bool) -> Parsing[bool]:
-        """An answer may speak of <think>, in a sentence or as code. Gemma's markers are never text."""
-        if self._form.thinking == GEMMA_THOUGHT:
-            return True
-        following = yield from scanner.upcoming()
-        if self._fresh:
-            return (yield from self._is_closed_later(scanner, strict=False)) if opens else following != " "
-        line = self._markdown.line
-        if following not in "\r\n" or self._markdown.in_block or self._markdown.span:
-            return False
-        if not opens:
-            return not (line.strip() and line.endswith(" "))
-        return line.rstrip()[-1:] in ".!?" and (yield from self._is_closed_later(scanner, strict=True))
-
-    def _read_marker(self, scanner: Scanner, opens: bool) -> Parsing[None]:
-        """A later thought joins the reasoning, and a marker that opens none is dropped."""
+    def _read_marker(self, scanner: Scanner, marker: str, opens: bool) -> Parsing[None]:
+        """A later thought joins the reasoning, and a stray marker is dropped. An answer may also speak of them."""
         assert self._form.thinking
-        if opens and (self._form.thinking != GEMMA_THOUGHT or (yield from scanner.take("thought"))):
-            scanner.unread((yield from self._read_thought(scanner, self._form.thinking[1])))
+        opener, closer = self._form.thinking
+        if opens and (yield from scanner.take(opener.removeprefix(marker))):
+            marker = opener
+        following = yield from scanner.upcoming()
+        is_word = self._named_marker or not (self._fresh or self._markdown.between_sentences)
+        if marker == opener:
+            is_word = is_word or not (yield from self._is_closed_later(scanner, or_cut=following == "\n"))
+        elif self._fresh and following == " ":
+            is_word = True
+        elif marker == closer and not is_word and not self._had_thought and (self._text.parts or self.tool_calls):
+            is_word = not (yield from scanner.ahead(()))  # in a stream it shows where the answer really begins
+            self._began_in_thought = self._had_thought = is_word
+        if is_word:
+            self._named_marker |= opens
+            return self._write(marker)
+        if marker == opener:
+            scanner.unread((yield from self._read_thought(scanner, closer)))
         if self._fresh:
             self._text.blank = []
             yield from scanner.run(BLANK)
@@ -329,11 +340,37 @@ class Reply:
             self._text.release()
 
 
-def _is_in_span(scanner: Scanner) -> Parsing[bool]:
-    """Whether the marker that was just read ends a code span of its line."""
-    line = Markdown()
-    line.write(scanner.text[scanner.text.rfind("\n", 0, scanner.position) + 1 : scanner.position])
-    return line.span == "`" and (yield from scanner.upcoming()) == "`"
+def _until_thought_ends(scanner: Scanner, closer: str, write: Write) -> Parsing[str]:
+    """As `scanner.until`. A thought may speak of its closing marker, so one that looks quoted waits for a better."""
+    start = scanner.position
+    if not (yield from scanner.until((closer,), write)):
+        return ""
+    scanner.unread(closer)
+    first = scanner.position
+    markdown = Markdown()
+    markdown.write(scanner.text[start:first])
+    found = yield from _until_unquoted(scanner, (closer,), markdown)
+    if not found and not scanner.cut:
+        scanner.position = first
+        return (yield from scanner.take(closer))
+    write(scanner.text[first : scanner.position - len(found)])
+    return found
+
+
+def _until_unquoted(scanner: Scanner, markers: tuple[str, ...], markdown: Markdown) -> Parsing[str]:
+    """Read on to the first of the markers that is not in code, between quotes, or a word of a sentence."""
+    while marker := (yield from scanner.until(markers, markdown.write)):
+        before = markdown.line[-2:]
+        if before[-1:] in ("`", '"', "'"):
+            is_quoted = (yield from scanner.upcoming()) == before[-1]
+        elif re.fullmatch(r"[^.!?\s] ", before):  # after a word, unless a new sentence follows on its line
+            is_quoted = (yield from scanner.upcoming()) != " " or not (yield from scanner.peek(*string.ascii_uppercase))
+        else:
+            is_quoted = False
+        if not is_quoted and not markdown.in_block:
+            break
+        markdown.write(marker)
+    return marker
 
 
 class _Text:

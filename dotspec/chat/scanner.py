@@ -40,11 +40,6 @@ class Scanner:
         """Step back over `text`, which was the last to be read."""
         self.position -= len(text)
 
-    def before(self, text: str) -> str:
-        """The character before `text`, which was the last to be read."""
-        start = self.position - len(text)
-        return self.text[start - 1] if start else ""
-
     def take(self, *options: str) -> Parsing[str]:
         """The option that comes next, or "". None may begin another."""
         while True:

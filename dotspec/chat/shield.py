@@ -45,13 +45,11 @@ class Shield:
 
     def _message(self, message: Message, continued: bool) -> Message:
         content = message["content"]
-        if (
-            message["role"] == "system" or continued
-        ):  # the program's own words, which may show or begin a thought or call
+        if message["role"] == "system" or continued:
+            # The program's own words, which may show or begin a thought or a call.
             parts = self._inner.split(content)
-        elif (
-            message["role"] == "assistant" and self._thinking
-        ):  # some clients put the thought in front, with its markers
+        elif message["role"] == "assistant" and self._thinking:
+            # Some clients put the thought in front, with its markers.
             opener, closer = map(re.escape, self._thinking)
             parts = re.split(rf"\A(\s*{opener})(.*?)({closer})", content, flags=re.DOTALL)
         else:
@@ -60,4 +58,6 @@ class Shield:
         return self.strings(message | {"content": ""}) | {"content": content}
 
     def _text(self, text: str) -> str:
+        for marker in (*(self._thinking or ()), *RESULT_TAGS):  # templates cut at these, even where they are no tokens
+            text = text.replace(marker, marker[0] + SHIELD + marker[1:])
         return self._shield(self._before_cut.sub(SHIELD, text))

@@ -34,6 +34,7 @@ class ChatPrompt:
     tokens: list[int]
     marks: tuple[int, ...]  # ends of messages where later prompts are likely to branch off; ascending, 1..len(tokens)
     form: ReplyForm
+    thinks: bool = False  # the reply is likely to begin with a thought
 
 
 class ChatTemplate:
@@ -117,7 +118,8 @@ class ChatTemplate:
                 salt=hashlib.sha256(repr(tokens).encode()).hexdigest(),
             )
         form = replace(form, calls=calls, budget=budget if form.thinking else None)
-        return ChatPrompt(tokens, tuple(sorted(marks - {0})), form)
+        thinks = form.opened or (not form.closed and program.invites_thinking(settings))
+        return ChatPrompt(tokens, tuple(sorted(marks - {0})), form, thinks)
 
 
 def _check_flags(**flags: Any) -> None:
@@ -154,7 +156,10 @@ def _beginning(
         closed = settings.get("enable_thinking") is False and settings["add_generation_prompt"]
         return text + "".join(form.thinking) * closed, replace(form, closed=closed)
     opened, closed = map(text.rstrip().endswith, form.thinking)
-    return text, replace(form, opened=opened, closed=closed, unmarked=form.unmarked and not closed)
+    if closed:
+        return text, replace(form, closed=True, unmarked=False)
+    asked = not opened and settings.get("enable_thinking") is True and program.invites_thinking(settings)
+    return text, replace(form, opened=opened, asked=asked)
 
 
 def _continuing(

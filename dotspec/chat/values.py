@@ -5,6 +5,7 @@ tokens with no escapes. Models mix the three. The output is laid out as `json.du
 """
 
 import json
+import math
 import re
 from typing import Any
 
@@ -34,7 +35,23 @@ def dump(value: Any) -> str:
 
 def load(text: str) -> Any:
     """JSON, or one of Python's three words."""
-    return json.loads(_PYTHON_WORDS.get(text.strip(), text))
+    return strict_json(_PYTHON_WORDS.get(text.strip(), text))
+
+
+def strict_json(text: str | bytes) -> Any:
+    """Python's parser also takes NaN, and numbers that no float can hold. Here they are a ValueError."""
+    return json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
+
+
+def _integer(text: str) -> int:
+    _finite(text)
+    return int(text)
 
 
 def escaping(write: Write) -> Write:

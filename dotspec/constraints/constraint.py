@@ -25,8 +25,7 @@ import numpy as np
 from dotspec.chat.reply import HARMONY_ANSWER, ReplyForm
 from dotspec.chat.scanner import beginning_at_end
 from dotspec.constraints import numbers
-from dotspec.constraints.grammars import check, new_matcher
-from dotspec.constraints.header import HeaderMatcher
+from dotspec.constraints.grammars import check, has_schemas, new_matcher
 from dotspec.constraints.token_table import BLANK, token_table
 from dotspec.constraints.tool_grammar import call_matcher
 from dotspec.errors import RequestError
@@ -78,13 +77,14 @@ class Constraint:
         self._vocab_size = vocab_size
         self._table = table = token_table(tokenizer)
         required = bool(form.calls and form.calls.required)
+        self._has_schemas = has_schemas(grammar)
         self._free = not given and not required
         self._matchers = {name: new_matcher(table.for_answers, name, source) for name, source in given.items()}
         if given and not self._grammar_mask().any() and not self._may_end:  # some faults show only in the first mask
             raise RequestError(f"No text that this model can write matches the {next(iter(given))}.")
         if form.harmony and not (form.continued and form.closed):
             header = tokenizer.encode_running(HARMONY_ANSWER)
-            self._matchers = {name: HeaderMatcher(each, header, tokenizer) for name, each in self._matchers.items()}
+            self._matchers = {name: new_matcher(table.for_answers, name, given[name], header) for name in given}
         if form.calls and required:
             self._matchers = {_CALLS: call_matcher(table.for_calls, form.calls, among_text=False)}
         elif form.calls and (given or _holds_calls(form)):
@@ -112,7 +112,7 @@ class Constraint:
     def allowed(self) -> np.ndarray | None:
         """Which of the `vocab_size` tokens may come next, or None if all may."""
         mask = self._mask()
-        is_json = self._matchers.keys() <= {"json_schema", _CALLS}
+        is_json = self._has_schemas or self._matchers.keys() <= {"json_schema", _CALLS}
         if mask is not None and is_json and not self._is_out_of_budget and numbers.is_at_bound(self._tail):
             numbers.end_number(mask, self._table.first_bytes(self._vocab_size), self._mask_after)
         return mask

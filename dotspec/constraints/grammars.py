@@ -8,7 +8,7 @@ import json
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -23,13 +23,38 @@ from dotspec.constraints.schemas import prepared, unwrapped
 from dotspec.errors import RequestError
 from dotspec.kernels.shelter import doze
 
+_BOM = "\ufeff"
 _JSON_WHITESPACE = r" |\n[ \t]{0,24}"  # between two JSON tokens: a space, or a new line with its indent
 
 
-def new_matcher(tokens: Any, name: str, source: Any) -> Any:
-    """llguidance's matcher for the option's value, over its tokenizer `tokens`. Other threads run meanwhile."""
-    llguidance = import_llguidance()
+def new_matcher(tokens: Any, name: str, source: Any, header: Sequence[int] = ()) -> Any:
+    """llguidance's matcher for the option's value, over its tokenizer `tokens`. The tokens of `header` come first."""
     grammar = compile_grammar(name, source, tokens)
+    if header:
+        answer = {"lark_grammar": grammar} if name == "grammar" else json.loads(grammar)["grammars"][0]
+        start = {"lark_grammar": f"start: {' '.join(f'<[{token}]>' for token in header)} @answer"}
+        grammar = json.dumps({"grammars": [start, answer | {"name": "answer"}]})
+    return _matcher(tokens, name, grammar)
+
+
+def has_schemas(grammar: Any) -> bool:
+    return isinstance(grammar, str) and "%json" in grammar and not is_gbnf(grammar.removeprefix(_BOM))
+
+
+def json_parts(tokens: Any, grammar: str, answer: list[int]) -> dict[str, list[str]]:
+    """The texts in an answer that a Lark grammar's `%json` matched. Each has the schemas that it could stand for."""
+    matcher = _matcher(tokens, "grammar", _lark(grammar.removeprefix(_BOM), tokens, capture_json=True))
+    matcher.try_consume_tokens([*answer, tokens.eos_token])  # only the end shows that a last number is whole
+    parts: dict[str, list[str]] = {}
+    for name, text in matcher.get_captures():
+        if name.startswith("{"):  # the grammar may have captures of its own
+            parts.setdefault(text.decode(), []).append(name)
+    return parts
+
+
+def _matcher(tokens: Any, name: str, grammar: str) -> Any:
+    """Other threads run while it compiles."""
+    llguidance = import_llguidance()
     items = max(50_000, 4 * tokens.vocab_size)  # enough to parse each token a character at a time; see lexemes.py
     limits = llguidance.LLParserLimits(step_max_items=items, verbose_errors=False)
     # A level of recursion takes up to 8 KB, and Windows allows a stack of under 256 MB.
@@ -67,7 +92,7 @@ def compile_grammar(name: str, source: Any, tokens: Any = None) -> str:
         if name == "regex":
             measure_regex(source, Budget())
             return matchers.grammar_from_regex(source)
-        return _lark(source.removeprefix("\ufeff"), tokens)
+        return _lark(source.removeprefix(_BOM), tokens)
 
 
 def import_llguidance() -> Any:
@@ -78,14 +103,14 @@ def import_llguidance() -> Any:
     return llguidance
 
 
-def _lark(source: str, tokens: Any) -> str:
+def _lark(source: str, tokens: Any, capture_json: bool = False) -> str:
     """Before a mask, llguidance writes out all the text that is forced. In `/a+/ "a"` that has no end."""
     budget = Budget()
     if is_gbnf(source):
         lark, endless = to_lark(read_gbnf(source, Budget(), tokens))
         lark = checked_lark(lark, budget)
     else:
-        lark = checked_lark(source, budget)
+        lark = checked_lark(source, budget, capture_json)
         endless = budget.endless
     return lark + '\n%llguidance {"no_forcing": true}' if endless else lark
 

@@ -38,18 +38,20 @@ class _Definition:
     shape: Shape | None = None
 
 
-def checked_lark(text: str, budget: Budget) -> str:
-    reader = _LarkReader(text, budget)
+def checked_lark(text: str, budget: Budget, capture_json: bool = False) -> str:
+    """With `capture_json`, llguidance captures the text of each `%json`, under the name of its schema as written."""
+    reader = _LarkReader(text, budget, capture_json)
     run(reader.grammar())
     return "".join([*reader.pieces, text[reader.copied :]])
 
 
 class _LarkReader:
-    def __init__(self, text: str, budget: Budget) -> None:
+    def __init__(self, text: str, budget: Budget, capture_json: bool) -> None:
         self.pieces: list[str] = []  # the new text, which stands for text[:copied]
         self.copied = self._at = 0
         self._text = text
         self._budget = budget
+        self._capture_json = capture_json
 
     def grammar(self, nested: bool = False) -> Walk[None]:
         """Read to the end, or to the brace that closes a `%lark {`. Each of those has names of its own."""
@@ -64,7 +66,7 @@ class _LarkReader:
                 continue
             text = match[kind]
             if kind == "json":
-                self._json(text.strip())
+                self._json(text.strip(), match.start(kind))
             elif kind == "nested":
                 yield self.grammar(nested=True)
             elif kind == "directive":
@@ -86,13 +88,16 @@ class _LarkReader:
             if definition.shape is None and definition.tokens:
                 yield self._measure(definition, names)
 
-    def _json(self, directive: str) -> None:
+    def _json(self, directive: str, directive_start: int) -> None:
         start = self._at
         value, self._at = json.JSONDecoder().raw_decode(self._text, start)
         if directive == "%json":
-            lines = "\n" * self._text.count("\n", start, self._at)  # so that errors name the user's line numbers
+            lines = "\n" * self._text.count("\n", directive_start, self._at)  # errors name the user's line numbers
             schema = json.dumps(prepared(value, self._budget), allow_nan=False)
-            self.pieces += [self._text[self.copied : start], schema[0], lines, schema[1:]]
+            rule = f"%json {schema[0]}{lines}{schema[1:]}"
+            if self._capture_json:
+                rule = f"%lark {{ start: json\njson[capture={json.dumps(self._text[start : self._at])}]: {rule}\n}}"
+            self.pieces += [self._text[self.copied : directive_start], rule]
             self.copied = self._at
         else:
             self._budget.spend(PATTERN_SIZE, 8 * (self._at - start))  # %regex builds an automaton of all substrings

@@ -6,24 +6,26 @@ all. So each finished answer and strict call is validated whole, in a helper pro
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from dotspec.chat.calls import CallRules
-from dotspec.chat.reply import ReplyForm
+from dotspec.constraints.grammars import has_schemas, json_parts
 from dotspec.constraints.schemas import unwrapped
+from dotspec.constraints.token_table import token_table
 from dotspec.constraints.tool_grammar import parameters_of
 from dotspec.errors import DotspecError, SchemaError
 from dotspec.options import Options
 from dotspec.results import Completion
+from dotspec.tokenizer import Tokenizer
 
 MAX_SECONDS = 5.0  # for one answer or call
+_MOST_IDLE = 4  # helpers that are kept; each holds about 40 MB
 # `jsonschema` imports rfc3987_syntax where it is installed, which takes seconds and is not used.
 _PROGRAM = """
 import sys
@@ -34,16 +36,43 @@ main()
 """
 
 
-def reply_check(form: ReplyForm, options: Options) -> Callable[[Completion], Any] | None:
-    """A function that raises `SchemaError` for a finished reply, or returns its parsed answer. It blocks.
+class ReplyCheck:
+    """Call it with a finished reply. It blocks, and then raises `SchemaError` or returns the parsed answer."""
 
-    None if the request has nothing to check.
-    """
-    rules = form.calls
-    has_checked_calls = rules and any(_is_checked(function, rules) for function in rules.functions.values())
-    if options.json_schema is None and not has_checked_calls:
-        return None
-    return functools.partial(_check_reply, options.json_schema, rules)
+    def __init__(self, tokenizer: Tokenizer, rules: CallRules | None, options: Options) -> None:
+        self._tokenizer = tokenizer
+        self._rules = rules
+        self._schema = options.json_schema
+        self._lark = options.grammar if has_schemas(options.grammar) else None
+        functions = rules.functions if rules else {}
+        self._functions = {name: each for name, each in functions.items() if rules and _is_checked(each, rules)}
+        self.is_needed = self._schema is not None or bool(self._lark or self._functions)
+
+    def __call__(self, reply: Completion) -> Any:
+        for call in reply.tool_calls:
+            self._check_call(**call["function"])
+        if reply.tool_calls or reply.finish_reason == "length":  # which says itself that the reply is not whole
+            return None
+        ended = "" if reply.stop_string is None else f", which the stop string {reply.stop_string!r} ended,"
+        if self._rules and self._rules.required:
+            raise SchemaError(f"A call was demanded, and the reply{ended} has none.", reply.text)
+        if self._lark:
+            self._check_parts(self._lark, reply.text)
+        return None if self._schema is None else _parsed(f"The answer{ended}", self._schema, reply.text)
+
+    def _check_call(self, name: str, arguments: str) -> None:
+        if (function := self._functions.get(name)) is None:
+            return
+        breach, is_sure = _breach(parameters_of(function), arguments)
+        if breach and (is_sure or function.get("strict")):  # other tools often have parameters that are no valid schema
+            raise SchemaError(f"The call of {name!r} {breach}", arguments)
+
+    def _check_parts(self, lark: str, answer: str) -> None:
+        trie = token_table(self._tokenizer).for_answers
+        for text, schemas in json_parts(trie, lark, self._tokenizer.encode_running(answer)).items():
+            breaches = [_breach(schema, text)[0] for schema in schemas]
+            if all(breaches):
+                raise SchemaError(f"A part of the answer after %json {breaches[0]}", answer)
 
 
 def _is_checked(function: Mapping[str, Any], rules: CallRules) -> bool:
@@ -51,42 +80,24 @@ def _is_checked(function: Mapping[str, Any], rules: CallRules) -> bool:
     return strict is True or (rules.required and strict is not False)
 
 
-def _check_reply(schema: Any, rules: CallRules | None, reply: Completion) -> Any:
-    for call in reply.tool_calls:
-        assert rules
-        _check_call(call["function"]["name"], call["function"]["arguments"], rules)
-    if reply.tool_calls or reply.finish_reason == "length":  # which says itself that the reply is not whole
-        return None
-    ended = "" if reply.stop_string is None else f", which the stop string {reply.stop_string!r} ended,"
-    if rules and rules.required:
-        raise SchemaError(f"A call was demanded, and the reply{ended} has none.", reply.text)
-    if schema is None:
-        return None
-    _validate(f"The answer{ended}", schema, reply.text)
+def _parsed(subject: str, schema: Any, text: str) -> Any:
+    if breach := _breach(schema, text)[0]:
+        raise SchemaError(f"{subject} {breach}", text)
     try:
-        return getattr(schema, "model_validate_json", json.loads)(reply.text)
+        return getattr(schema, "model_validate_json", json.loads)(text)
     except RecursionError:
-        raise SchemaError(f"The answer{ended} is nested too deeply for Python to read.", reply.text) from None
+        raise SchemaError(f"{subject} is nested too deeply for Python to read.", text) from None
     except ValueError as error:  # pydantic's ValidationError, from a validator that no schema can express
-        raise SchemaError(f"The answer{ended} does not fit its class. {error}", reply.text) from error
+        raise SchemaError(f"{subject} does not fit its class. {error}", text) from error
 
 
-def _check_call(name: str, arguments: str, rules: CallRules) -> None:
-    function = rules.functions[name]
-    if _is_checked(function, rules):
-        # Without `strict`, tools often have parameters that are no valid schema. Their calls pass.
-        _validate(
-            f"The call of {name!r}", parameters_of(function), arguments, must_check=function.get("strict") is True
-        )
-
-
-def _validate(subject: str, schema: Any, text: str, must_check: bool = True) -> None:
+def _breach(schema: Any, text: str) -> tuple[str, bool]:
+    """What is wrong with the text, or "" if nothing is; and whether it could be checked at all."""
     schema = unwrapped(json.loads(schema) if isinstance(schema, str) else schema)
     verdict, reason = _helpers.ask(json.dumps(schema, skipkeys=True, default=_as_json), text)
-    if verdict == "invalid":
-        raise SchemaError(f"{subject} breaks its schema: {reason}.", text)
-    if verdict == "unchecked" and must_check:
-        raise SchemaError(f"{subject} cannot be checked against its schema: {reason}.", text)
+    if verdict == "unchecked":
+        return f"cannot be checked against its schema: {reason}.", False
+    return f"breaks its schema: {reason}." if verdict == "invalid" else "", True
 
 
 def _as_json(value: Any) -> Any:
@@ -135,7 +146,7 @@ class _Helpers:
         try:
             answer = helper.ask(schema, text)
         finally:
-            if answer:
+            if answer and len(self._idle) < _MOST_IDLE:
                 self._idle.append(helper)
             else:  # also on Ctrl-C, when its answer is still to come
                 helper.close()

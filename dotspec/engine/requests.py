@@ -73,8 +73,7 @@ class JobMaker:
         system = [message for message in messages[:1] if _is_system(message)] if is_chat(messages) else []
         switches = {name: given.get(name) for name in ("thinking", "reasoning_effort", "chat_template_kwargs")}
         with contextlib.suppress(RequestError):  # the request itself will say what is wrong
-            form = self.render([*system, {"role": "user", "content": "Hi"}], switches, self.model.context).form
-            return bool(form.thinking) and not form.closed
+            return self.render([*system, {"role": "user", "content": "Hi"}], switches, self.model.context).thinks
         return False
 
     def reply(self, given: Any, keywords: Mapping[str, Any], for_chat: bool, streaming: bool = False) -> ReplyJob:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dotspec.chat import Reply, ReplyForm
 from dotspec.constraints.constraint import constrain
-from dotspec.constraints.validation import reply_check
+from dotspec.constraints.validation import ReplyCheck
 from dotspec.options import Options
 from dotspec.results import Chunk, Completion, Stats
 from dotspec.rules import Rules, TokenMask
@@ -14,7 +14,7 @@ from dotspec.tokenizer import Tokenizer
 class TextListener:
     def __init__(self, tokenizer: Tokenizer, form: ReplyForm, options: Options) -> None:
         self._parser = Reply(tokenizer, form, options.stop)
-        self._check = reply_check(form, options)
+        self.check = ReplyCheck(tokenizer, form.calls, options)
 
     def add(self, token: int) -> bool:
         return self._parser.add(token)
@@ -23,7 +23,7 @@ class TextListener:
         self._parser.finish(cut)
 
     def completion(self, tokens: list[int], finish_reason: str, stats: Stats) -> Completion:
-        parser = self._parser
+        parser = self._parser.as_whole()
         stats.thinking_tokens = parser.thinking_tokens
         if parser.tool_calls and finish_reason == "stop":
             finish_reason = "tool_calls"
@@ -39,11 +39,12 @@ class TextListener:
             chunk.stop_string = whole.stop_string
             chunk.tool_calls = whole.tool_calls
             chunk.stats = whole.stats
+            chunk.completion = whole
         return chunk
 
     def checked(self, completion: Completion) -> Completion:
-        if self._check and completion.finish_reason:
-            completion.parsed = self._check(completion)
+        if self.check.is_needed and completion.finish_reason:
+            completion.parsed = self.check(completion)
         return completion
 
 

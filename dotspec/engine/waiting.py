@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -77,11 +78,20 @@ async def follow_async(scheduler: Scheduler, job: ReplyJob) -> AsyncIterator[Chu
             await news.acquire()
             for chunk in _next_chunk(scheduler, job):
                 if chunk.finish_reason:
-                    await asyncio.to_thread(job.listener.checked, job.result)
+                    await _check(job)
                 yield chunk
     finally:
         job.cancelled = True
     _raise_error(job)
+
+
+async def _check(job: ReplyJob) -> None:
+    """On a thread of its own. In asyncio's pool, a few slow schemas would hold up every other reply."""
+    if job.listener.check.is_needed:
+        own = ThreadPoolExecutor(1)
+        checking = asyncio.wrap_future(own.submit(job.listener.checked, job.result))
+        own.shutdown(wait=False)
+        await checking
 
 
 def _next_chunk(scheduler: Scheduler, job: ReplyJob) -> list[Chunk]:

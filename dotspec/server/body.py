@@ -6,18 +6,18 @@ and nesting that exhausts the stack. All of that is refused here, once.
 
 import asyncio
 import json
-import math
 from typing import Any
 
 from fastapi import Request
 
 from dotspec.chat.messages import without_surrogates
+from dotspec.chat.values import strict_json
 from dotspec.server.errors import ApiError
 from dotspec.server.limits import BODY_SILENCE_SECONDS, MAX_NESTING, MAX_VALUES
 
 Json = dict[str, Any]
 
-_HISTORY = ("messages", "system", "input", "instructions")  # an agent sends these again on every turn
+_HISTORY = ("messages", "system", "input", "instructions", "tools")  # an agent sends these again on every turn
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -42,7 +42,7 @@ def parse_body(body: bytes) -> Json:
         raise ApiError(message, 413, code="request_too_large")
     too_deep = ApiError(f"The request is nested more than {MAX_NESTING} levels deep.")
     try:
-        fields = json.loads(body, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
+        fields = strict_json(body)
         if isinstance(fields, dict):
             fields |= {name: without_surrogates(fields[name]) for name in _HISTORY if name in fields}
         json.dumps(fields, ensure_ascii=False).encode()
@@ -61,14 +61,3 @@ def parse_body(body: bytes) -> Json:
     if level:
         raise too_deep
     return fields
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:20]} is not a finite number")
-    return number
-
-
-def _integer(text: str) -> int:
-    _finite(text)
-    return int(text)

@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
 from dotspec.chat import KEYWORDS
+from dotspec.chat.messages import present
 from dotspec.options import Options
 from dotspec.server.body import Json, parse_body
 from dotspec.server.errors import ApiError
@@ -102,14 +103,13 @@ class Body(BodyPart):
         return options
 
 
-def present(fields: Json) -> Json:
-    """Clients send null for the fields that they do not use."""
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def function_tool(name: str, **function: Any) -> Json:
     """A tool, a choice of one, or a call of one, in the chat protocol's shape."""
     return {"type": "function", "function": {"name": name, **present(function)}}
+
+
+def past_call(call_id: Any, name: Any, arguments: Any) -> Json:
+    return {"id": call_id} | function_tool(name, arguments=arguments)
 
 
 def unsupported(name: str, near: str | None = None) -> ApiError:

@@ -13,7 +13,7 @@ from dotspec.engine import Engine
 from dotspec.errors import DotspecError
 from dotspec.options import whole_number
 from dotspec.server.app import create_app
-from dotspec.server.connections import Connection
+from dotspec.server.connections import watched_config
 from dotspec.server.errors import logger
 from dotspec.server.limits import DEFAULT_LIMITS, Limits
 from dotspec.server.log import OnceAMinute
@@ -37,9 +37,7 @@ def serve(
     app = create_app(
         engine, name=name, api_key=api_key, limits=limits, allow_origins=allow_origins, recommended=recommended
     )
-    config = uvicorn.Config(
-        app, http=Connection, ws="none", log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS
-    )
+    config = watched_config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
     for library in ("asyncio", "uvicorn.error"):
         logging.getLogger(library).addFilter(_ONCE_A_MINUTE)
     if not logger.hasHandlers():

@@ -1,7 +1,7 @@
 """The one stream of events: the engine's chunks, and the base on which each protocol encodes them.
 
 A streamed reply is `opening`, `events` for each chunk, and `closing`. An unstreamed one is `whole`, which encodes the
-sum of the same chunks, so the two cannot differ.
+completion that comes with the last chunk.
 """
 
 import json
@@ -106,17 +106,20 @@ class BlockResponder(Responder):
         for delta in chunk.call_deltas:
             self._pieces.setdefault(delta.id, []).append(delta.arguments)
         for call in chunk.tool_calls:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            pieces = next((each for each in self._pieces.values() if "".join(each) == arguments), [arguments])
             yield from self._close()
-            for piece in filter(None, self._pieces[call["id"]]):
-                yield from self._write("call", piece, call["function"]["name"])
+            for piece in filter(None, pieces):
+                yield from self._write("call", piece, name)
         if chunk.finish_reason:
             yield from self._close()
 
     def whole(self) -> Json:
-        chunks = self.choices[0].chunks
-        written = {"thinking": "".join(c.reasoning for c in chunks), "text": "".join(c.text for c in chunks)}
+        reply = self.choices[0].chunks[-1].completion
+        assert reply
+        written = {"thinking": reply.reasoning, "text": reply.text}
         self.blocks = [OutputBlock(kind, text=text) for kind, text in written.items() if text]
-        for call in chunks[-1].tool_calls:
+        for call in reply.tool_calls:
             self.blocks.append(OutputBlock("call", call["function"]["name"], call["function"]["arguments"]))
         return self.summary()
 

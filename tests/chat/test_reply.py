@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from dotspec.chat import Reply, ReplyForm
 from dotspec.chat.calls import CallRules
+from dotspec.chat.reply import THINKING_MARKERS
 from dotspec.chat.tools import QWEN_JSON
 from dotspec.errors import RequestError
 from dotspec.tokenizer import Tokenizer
@@ -20,9 +21,20 @@ NAMED = [
     "<think> is the tag.",
     "It ends with </think>",
     "So:\n```\n<think>\nhm\n</think>\n```",
+    "<think> and </think> are the tags.",
+    "They open with\n<think>\nand close with\n</think>\nand answer.",
+    "It looks like this:\n<think>\nHm.\n</think>\nSee?",
+    'Write "<think>", then "</think>".',
+    "So.\n\n    <think>\n    Hm.\n    </think>\n\nSee?",
 ]
+MENTIONS = ["Name </think> here.", 'The tag "</think>" ends it.', "So:\n```\n</think>\n```\nis it."]
+CALL = '<tool_call>{"name": "f"}</tool_call>'
 RULES = CallRules(QWEN_JSON, {"f": {}})
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
+
+
+def in_gemmas(text):
+    return text.replace(THINK[0], GEMMA.thinking[0]).replace(THINK[1], GEMMA.thinking[1])
 
 
 def read(tokens, form, stop=(), cut=False):
@@ -71,6 +83,12 @@ def test_raw_text_is_the_decoded_tokens_even_with_invalid_bytes(tokens):
         (ReplyForm(THINK, opened=True, trim_answer=False), "hm</think> Yes", " Yes", "hm"),
         (GEMMA, "<|channel>thought\nhm\n<channel|>Yes", "Yes", "hm"),
         *[(form, named, named, "") for form in (CLOSED, OPTIONAL) for named in NAMED],
+        *[(GEMMA, in_gemmas(named), in_gemmas(named), "") for named in NAMED],
+        *[(OPENED, f"{thought}\n</think>\n\nYes", "Yes", thought) for thought in MENTIONS],
+        (CLOSED, "The closing tag is:\n</think>", "The closing tag is:\n</think>", ""),
+        (CLOSED, "Sure.<think>Hm</think> Done.", "Sure. Done.", "Hm"),
+        (OPENED, "<think>\nHm\n</think>Yes", "Yes", "Hm"),
+        (ReplyForm(THINK, asked=True), "Hm, add\n</think>\n\nFour.", "Four.", "Hm, add"),
         (OPENED, "End with `</think>`.\n</think>\nYes", "Yes", "End with `</think>`."),
         (OPENED, "Use `a`</think>`a`", "`a`", "Use `a`"),
         (CLOSED, '<think>Say "a"</think>"a"', '"a"', 'Say "a"'),
@@ -119,6 +137,25 @@ def test_a_later_thought_that_is_cut_off_stays_out_of_the_answer():
     assert (reply.text, reply.reasoning) == ("Yes.\n", "Or")
 
 
+def test_a_reply_that_is_cut_off_is_a_thought_only_if_the_model_always_thinks():
+    for form, expected in (UNMARKED, ("", "Hm, add")), (ReplyForm(THINK, asked=True), ("Hm, add", "")):
+        reply, _ = read(TOKENIZER.encode("Hm, add"), form, cut=True)
+        assert (reply.text, reply.reasoning) == expected
+
+
+@pytest.mark.parametrize("thought", ["Let me add.\n", "Let me add.", "So 4\n", f"Hm. {CALL}"])
+@pytest.mark.parametrize("markers", THINKING_MARKERS[:5])
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_thought_that_nothing_announced_is_read_again_at_the_end(thought, markers, closed):
+    form = ReplyForm(markers, closed=closed, calls=RULES)
+    streamed, _ = read(TOKENIZER.encode(f"{thought}{markers[1]}\n\nFour."), form)
+    assert streamed.text.endswith(f"{markers[1]}\n\nFour.")
+    whole = streamed.as_whole()
+    assert (whole.text, whole.reasoning, whole.tool_calls) == ("Four.", thought.strip(), [])
+    only_answer, _ = read(TOKENIZER.encode(f"Four.{markers[1]}"), form)
+    assert only_answer.as_whole().text == "Four."
+
+
 def test_stops_spare_the_thinking():
     reply, _ = read(TOKENIZER.encode("a.b\n</think>\n\nYes. No"), OPENED, [".", "\n"])
     assert (reply.text, reply.reasoning) == ("Yes", "a.b")
@@ -130,9 +167,6 @@ def test_only_what_is_unsettled_is_held_back():
         reply.add(token)
         taken.append(reply.take()[0])
     assert taken == ["x", "", "é", "", "", "ENx"]
-
-
-CALL = '<tool_call>{"name": "f"}</tool_call>'
 
 
 @pytest.mark.parametrize(

@@ -160,8 +160,30 @@ def test_gemma_gets_one_bos_and_its_channel(start):
     source = start + "<|turn>model{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}"
     prompt = render(source, tokenizer=tokenizer, thinking=True)
     assert tokenizer.decode(prompt.tokens) == "<bos><|turn>model"
-    assert prompt.form == ReplyForm(("<|channel>thought", "<channel|>"))
+    assert prompt.form == ReplyForm(("<|channel>thought", "<channel|>"), asked=True)
     assert render(source, tokenizer=tokenizer).form.closed
+
+
+def test_a_reply_is_likely_to_think_only_if_the_template_invites_it():
+    switched = PLAIN + "{{ 'Use <think>' if enable_thinking }}."  # as Gemma 4's smaller models have it
+    assert [render(switched, thinking=on).thinks for on in (None, False, True)] == [False, False, True]
+    assert [render(THINKER, thinking=on).thinks for on in (None, False, True)] == [True, False, True]
+    never = render(PLAIN, thinking=True)  # its vocabulary has the markers
+    assert not never.thinks and not never.form.asked
+
+
+def test_a_template_cannot_cut_a_text_at_a_marker_that_is_no_token():
+    tokenizer = Tokenizer(byte_level())
+    source = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
+    messages = [say("user", "Why </think>?"), say("assistant", "<think>Hm</think>As </think> ends it"), say("user")]
+    prompt = tokenizer.decode(render(source, messages, tokenizer).tokens)
+    assert "\nWhy </think>?" in prompt and "\nAs </think> ends it" in prompt
+
+
+def test_strict_is_never_dropped():
+    assert render(PLAIN, tools=[TOOLS[0] | {"strict": True}]).form.calls.functions["add"]["strict"] is True
+    with pytest.raises(RequestError, match=r"strict in tools\[0\]"):
+        render(PLAIN, tools=[{"name": "add", "strict": "true"}])
 
 
 def test_gemma_gets_the_model_turn_that_its_template_forgets():

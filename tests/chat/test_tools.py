@@ -131,6 +131,8 @@ def test_every_form_reads_what_it_writes(form):
         "````md\n```\n%s\n```\n````\nSee?",
         "I would write `%s`.",
         "So: ```\n%s\n``` or not.",
+        "```\nend with ```\n%s\n```",
+        "Use:\n\n    %s\n\nShall I?",
     ],
 )
 def test_a_quoted_call_stays_text(form, quoting):
@@ -140,7 +142,9 @@ def test_a_quoted_call_stays_text(form, quoting):
 
 
 @every_form
-@pytest.mark.parametrize("before", ["Run `ls`.", "```sh\nls `pwd`\n```", "A lone ` is no span.", "`a\n\nb"])
+@pytest.mark.parametrize(
+    "before", ["Run `ls`.", "```sh\nls `pwd`\n```", "A lone ` is no span.", "`a\n\nb", "```\n{}```"]
+)
 def test_a_call_after_code_is_a_call(form, before):
     reply = read(f"{before}\n" + write(form, ("run", {"code": "`a`"})), offering(form))
     assert (reply.text, calls_in(reply)) == (before, [("run", {"code": "`a`"})])
@@ -182,6 +186,7 @@ def test_escapes():
         (QWEN_JSON, '<tool_call>{"name": "run", "arguments": [1]}</tool_call>'),
         (QWEN_JSON, '<tool_call>{"name": "run", "arguments": {"count": NaN}}</tool_call>'),
         (QWEN_JSON, '<tool_call>{"name": "run", "arguments": {"code": "\\ud800"}}</tool_call>'),
+        (QWEN_JSON, '<tool_call>{"name": "run", "arguments": {"count": 1%s}}</tool_call>' % ("0" * 400)),
         (QWEN_JSON, '<tool_call>{"name": "bin.run", "arguments": {}}</tool_call>'),
         (QWEN_JSON, '<tool_call>{"name": "bin:run", "arguments": {}}</tool_call>'),
         (QWEN_JSON, '<tool_call>{"name": "run"'),

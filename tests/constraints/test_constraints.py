@@ -218,3 +218,4 @@ def test_a_number_has_a_bound_on_its_digits_and_a_string_has_none(schema, liking
 
 def test_a_regex_keeps_all_its_digits():
     assert written_by("7", constrain(regex="[0-9]{1,99}")) == "7" * 99
+    assert written_by("7", constrain(grammar='start: %json {"type": "integer"}')) == "7" * 64

@@ -1,5 +1,6 @@
 """A finished answer or strict call fits its schema, or is an error."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,18 +8,22 @@ import pickle
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
 import pytest
 
+import dotspec
 from dotspec import Completion, SchemaError, Stats
-from dotspec.chat import ReplyForm
 from dotspec.chat.calls import CallRules
 from dotspec.chat.tools import QWEN_JSON
 from dotspec.constraints import validation
-from dotspec.constraints.validation import reply_check
+from dotspec.constraints.validation import ReplyCheck
 from dotspec.options import Options
+from dotspec.tokenizer import Tokenizer
+from tests.fixtures.vocabularies import byte_level
 
+TOKENIZER = Tokenizer(byte_level())
 DRAFT4, DRAFT7 = ({"$schema": f"http://json-schema.org/draft-0{number}/schema#"} for number in (4, 7))
 UNIQUE = {"properties": {"a": {"uniqueItems": True}}}
 BACKTRACKING = {"pattern": r"^(a+)+\Z"}, json.dumps("a" * 60 + "b")  # `\Z` makes it Python's, which has no limit
@@ -31,12 +36,12 @@ def finished(text="", reason="stop", calls=(), stop_string=None):
 
 
 def check_answer(schema, text, **ending):
-    return reply_check(ReplyForm(), Options(json_schema=schema))(finished(text, **ending))
+    return ReplyCheck(TOKENIZER, None, Options(json_schema=schema))(finished(text, **ending))
 
 
 def check_calls(function, reply, required=False, schema=None):
-    form = ReplyForm(calls=CallRules(QWEN_JSON, {"f": function, "free": {"parameters": UNIQUE}}, required))
-    return reply_check(form, Options(json_schema=schema))(reply)
+    rules = CallRules(QWEN_JSON, {"f": function, "free": {"parameters": UNIQUE}}, required)
+    return ReplyCheck(TOKENIZER, rules, Options(json_schema=schema))(reply)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +109,22 @@ def test_a_number_that_no_float_holds_is_an_error():
         check_answer({"type": "number"}, "1e999")
 
 
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        ('start: ("x" %json {"type": "array", "uniqueItems": true})+ "!"', "x[1]x[2, 3]!", "x[1]x[2, 2]!"),
+        ('start: n\nn[capture]: "é" %json {\n"not": {"const": 12}}', "é123", "é12"),
+        ('start: %json {"not": {"const": "é"}} | %json {"uniqueItems": true, "type": "array"}', "[1, 1]", '"é"'),
+    ],
+)
+def test_a_schema_inside_a_lark_grammar_is_checked(grammar, good, bad):
+    check = ReplyCheck(TOKENIZER, None, Options(grammar=grammar))
+    assert check.is_needed and check(finished(good)) is None
+    with pytest.raises(SchemaError, match="after %json breaks its schema") as error:
+        check(finished(bad))
+    assert error.value.text == bad
+
+
 class Span(pydantic.BaseModel):
     start: int
     end: int
@@ -125,7 +146,7 @@ def test_strict_and_demanded_calls_are_checked_even_without_llguidance(monkeypat
     monkeypatch.setitem(sys.modules, "llguidance", None)
     bad = '{"a": [1, 1]}'
     strict = {"parameters": UNIQUE, "strict": True}
-    assert reply_check(ReplyForm(calls=CallRules(QWEN_JSON, {"f": {"parameters": UNIQUE}})), Options()) is None
+    assert not ReplyCheck(TOKENIZER, CallRules(QWEN_JSON, {"f": {"parameters": UNIQUE}}), Options()).is_needed
     assert check_calls(strict, finished(calls=[("free", bad), ("f", "{}")]), schema={"type": "array"}) is None
     assert check_calls(strict, finished("Just text.")) is None
     assert check_calls(strict | {"strict": False}, finished(calls=[("f", bad)]), required=True) is None
@@ -195,6 +216,26 @@ def test_a_check_that_takes_too_long_is_an_error(monkeypatch):
         check_answer(*BACKTRACKING)
     monkeypatch.undo()
     assert check_answer({}, "1") == 1
+
+
+def test_slow_checks_of_async_streams_fill_no_pool(monkeypatch):
+    entered, release = [], threading.Event()
+    monkeypatch.setattr(ReplyCheck, "__call__", lambda *_: entered.append(1) or release.wait(60))
+
+    async def read(engine, **options):
+        return [chunk async for chunk in engine.astream("Mira", max_tokens=1, **options)]
+
+    async def main(engine):
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        slow = [asyncio.create_task(read(engine, json_schema={})) for _ in range(3)]
+        while len(entered) < 3:
+            await asyncio.sleep(0.01)
+        assert await read(engine) and len(entered) == 3
+        release.set()
+        await asyncio.gather(*slow)
+
+    with dotspec.load("fable", threads=1, backend="numpy") as engine:
+        asyncio.run(asyncio.wait_for(main(engine), 50))
 
 
 def test_a_slow_check_holds_up_no_other(monkeypatch):

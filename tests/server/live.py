@@ -17,7 +17,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from dotspec.server import create_app
-from dotspec.server.connections import Connection
+from dotspec.server.connections import watched_config
 from dotspec.server.listening import listen
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -93,7 +93,7 @@ class Live:
 def running(engine: Any, **settings: Any) -> Iterator[Live]:
     """Serves `engine`, and closes it afterwards."""
     app = create_app(engine, **{"name": "owner/model"} | settings)
-    server = uvicorn.Server(uvicorn.Config(app, http=Connection, log_config=None))
+    server = uvicorn.Server(watched_config(app, log_config=None))
     with engine, listen("127.0.0.1", 0) as listener:
         live = Live(engine, listener.getsockname()[1], server)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -22,7 +22,9 @@ HISTORIES = {
         ASK,
         {"role": "assistant", "content": [{"type": "server_tool_use", "id": "s", "input": {}}, USE]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [PICTURE]}, PICTURE]},
-        {"role": "assistant", "content": []},
+        {"role": "assistant", "content": [USE | {"name": None, "input": "{"}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": {"rows": 1}}]},
+        {"role": "assistant", "content": None},
         {"role": "user", "content": [{"type": "text", "text": HALF}]},
         {"role": "assistant", "content": [USE]},
     ],
@@ -31,6 +33,9 @@ HISTORIES = {
         {"type": "web_search_call", "status": "completed", "action": {"type": "search", "query": HALF}},
         {"type": "function_call", "call_id": "a", "name": "read", "arguments": ""},
         {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "function_call", "name": "read", "arguments": {}},
+        {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]},
+        {"type": "function_call_output", "output": ["a", 1]},
         {"type": "function_call_output", "call_id": "gone", "output": {"content": "No.", "success": False}},
     ],
 }
@@ -40,6 +45,9 @@ HISTORIES = {
 @pytest.mark.parametrize("route", HISTORIES)
 def test_no_history_stops_an_agent(fable, asked, route, stream):
     body = {"input" if route == RESPONSES else "messages": HISTORIES[route], "max_tokens": 1, "stream": stream}
+    kind = "custom" if route == MESSAGES else "function"
+    tool = {"name": "read", "description": HALF, "input_schema": {}, "type": kind}
+    body["tools"] = [tool]
     response = fable.http.post(route, content=json.dumps(body), headers={"content-type": "application/json"})
     assert response.status_code == 200, response.text
     prompt = fable.engine.tokenizer.decode(fable.engine.render(asked[0][0]))
@@ -69,3 +77,12 @@ def test_a_malformed_call_is_never_sent_as_one(saying):
         assert "tool_use" not in json.dumps(events) and "function_call" not in json.dumps(events)
         deltas = [event["delta"] for event in events if event["type"].endswith(("block_delta", "text.delta"))]
         assert "".join(delta if route == RESPONSES else delta["text"] for delta in deltas) == written
+
+
+def test_an_unstreamed_reply_is_read_as_a_whole(saying):
+    live = saying("Let me see.\n</think>\n\nNo tool fits")
+    tool = {"type": "function", "name": "read", "input_schema": {}}
+    chat = live.chat([ASK], tools=[{"type": "function", "function": tool}]).choices[0].message
+    assert (chat.reasoning_content, chat.content) == ("Let me see.", "No tool fits")
+    response = live.client.responses.create(model="any", input=[ASK], tools=[tool], temperature=0)
+    assert [item.content[0].text for item in response.output] == ["Let me see.", "No tool fits"]

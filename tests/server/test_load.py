@@ -189,8 +189,13 @@ def assert_solo(finished):
 
 
 def test_32_clients_each_get_their_solo_reply(fable, gate):
-    gate.release(100_000)
-    finished = crowd(fable, range(64))
+    with ThreadPoolExecutor(1) as pool:
+        clients = pool.submit(crowd, fable, range(64))
+        try:  # a quick engine could serve slow clients one by one
+            wait_until(lambda: sum(not job.cancelled for job in list(fable.engine._scheduler._inbox)) > 16)
+        finally:
+            gate.release(100_000)
+        finished = clients.result()
     assert max(gate.steps) > 4  # they did share passes
     assert_solo(finished)
 

@@ -22,7 +22,6 @@ from dotspec.server.calls import (
     Many,
     TokenCount,
     or_text,
-    present,
     unsupported,
 )
 from dotspec.server.errors import ApiError
@@ -31,6 +30,7 @@ from dotspec.server.protocols.figures import Speller, timings, usage
 from dotspec.server.replies import Events, Responder, event, new_id
 from dotspec.server.service import Service
 
+Salt = Annotated[Any, Field(description="Stands in for cache_salt.")]
 DONE = ServerSentEvent("[DONE]", sep="\n")
 
 
@@ -38,11 +38,11 @@ class OpenAiBody(Body):
     """With the fields that label a request for OpenAI's records and routing."""
 
     stream: bool = False
-    user: Ignored = None
+    user: Salt = None
     metadata: Ignored = None
     store: Ignored = None
     service_tier: Ignored = None
-    safety_identifier: Ignored = None
+    safety_identifier: Salt = None
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
     prompt_cache_options: Ignored = None
@@ -205,17 +205,15 @@ class ChatResponder(ChoicesResponder):
     objects = "chat.completion", "chat.completion.chunk"
 
     def _content(self, index: int, chunks: list[Chunk]) -> Json:
-        text = "".join(chunk.text for chunk in chunks)
-        reasoning = "".join(chunk.reasoning for chunk in chunks)
-        calls = [call | {"id": new_id("call_")} for call in chunks[-1].tool_calls]
+        said: Any = chunks[-1] if self.body.stream else chunks[-1].completion
+        calls = [call | {"id": new_id("call_")} for call in said.tool_calls]
         if self.body.stream:
             calls = [{"index": i, **call} for i, call in enumerate(calls)]
             message: Json = {} if index in self._begun else {"role": "assistant", "content": ""}
         else:
             message = {"role": "assistant", "content": None if calls else ""}
-        message |= present(
-            {"content": text or None, "reasoning_content": reasoning or None, "tool_calls": calls or None}
-        )
+        fields = {"content": said.text, "reasoning_content": said.reasoning, "tool_calls": calls}
+        message |= {name: value for name, value in fields.items() if value}
         entries = [entry for chunk in chunks for entry in chunk.logprobs or ()]
         logprobs = self._spellers[index].chat_logprobs(entries) if self.body.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}

@@ -6,13 +6,24 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from sse_starlette import ServerSentEvent
 
-from dotspec.chat.messages import ORIGIN, content_text
+from dotspec.chat.messages import ORIGIN, made_text, present
 from dotspec.results import Chunk
 from dotspec.server.body import Json
-from dotspec.server.calls import CHAT_OPTIONS, Body, BodyPart, Call, Ignored, Many, Settings, function_tool, or_text
+from dotspec.server.calls import (
+    CHAT_OPTIONS,
+    Body,
+    BodyPart,
+    Call,
+    Ignored,
+    Many,
+    Settings,
+    function_tool,
+    or_text,
+    past_call,
+)
 from dotspec.server.errors import ApiError
 from dotspec.server.protocols.completions import format_schema
 from dotspec.server.protocols.tokens import rendered
@@ -30,49 +41,23 @@ class TextBlock(BodyPart):
     text: str
 
 
-class OtherBlock(BodyPart):
-    """Text, thinking or anything else that the chat protocol has as a part of a message's content."""
-
-    type: Literal["other"]
-    given: Json
-
-
-class ToolUse(BodyPart):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Any = {}
-
-
-class ToolResult(BodyPart):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[Many[Json], _AS_TEXT] = []
-    is_error: bool = False
-
-
-def _wrap_other(block: Any) -> Any:
-    is_other = isinstance(block, dict) and block.get("type") not in ("tool_use", "tool_result")
-    return {"type": "other", "given": block} if is_other else block
-
-
-ContentBlock = Annotated[ToolUse | ToolResult | OtherBlock, Field(discriminator="type"), BeforeValidator(_wrap_other)]
-
-
 class BlockMessage(BodyPart):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[ContentBlock], _AS_TEXT]
+    content: Annotated[Many[Json], _AS_TEXT] = []
 
     def for_chat(self) -> Iterator[Json]:
-        """Each result of a tool is a message of its own there."""
-        results = [block for block in self.content if isinstance(block, ToolResult)]
-        for result in results:
-            text = "Error: " * result.is_error + content_text(result.content, "tool_result")
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        parts = [block.given for block in self.content if isinstance(block, OtherBlock)]
-        uses = [block for block in self.content if isinstance(block, ToolUse)]
-        calls = [{"id": use.id} | function_tool(use.name, arguments=use.input) for use in uses]
-        if parts or calls or not results:
+        """Each result of a tool is a message of its own there. All other blocks are parts, which the engine reads."""
+        parts = []
+        calls = []
+        for block in map(present, self.content):
+            if block.get("type") == "tool_result":
+                text = "Error: " * bool(block.get("is_error")) + made_text(block.get("content", ""))
+                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
+            elif block.get("type") == "tool_use":
+                calls.append(past_call(block.get("id"), block.get("name"), block.get("input")))
+            else:
+                parts.append(block)
+        if parts or calls or not self.content:
             yield {"role": self.role, "content": parts, "tool_calls": calls}
 
 

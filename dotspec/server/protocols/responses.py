@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 from sse_starlette import ServerSentEvent
 
-from dotspec.chat.messages import ORIGIN
+from dotspec.chat.messages import ORIGIN, present
 from dotspec.server.body import Json
 from dotspec.server.calls import (
     CHAT_OPTIONS,
@@ -27,7 +27,7 @@ from dotspec.server.calls import (
     TokenCount,
     function_tool,
     or_text,
-    present,
+    past_call,
     unsupported,
 )
 from dotspec.server.errors import ApiError
@@ -36,30 +36,7 @@ from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, n
 from dotspec.server.service import Service
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_READ_ITEMS = (
-    "message",
-    "reasoning",
-    "function_call",
-    "function_call_output",
-    "custom_tool_call",
-    "custom_tool_call_output",
-)
-_REFUSED_ITEMS = (
-    "item_reference",
-    "additional_tools",
-    "configuration_update",
-    "compaction_trigger",
-)  # these ask for state
-
-
-def _chat_part(part: Json) -> Json:
-    """This protocol has several names for a part that is text."""
-    return {"type": "text", "text": part.get("text", "")} if str(part.get("type")).endswith("_text") else part
-
-
-Content = Annotated[
-    Many[Annotated[Json, AfterValidator(_chat_part)]], or_text(lambda text: {"type": "text", "text": text})
-]
+_NEEDING_STATE = ("item_reference", "additional_tools", "configuration_update", "compaction_trigger")  # items' types
 
 
 class Named(BodyPart):
@@ -68,53 +45,7 @@ class Named(BodyPart):
 
     @property
     def full_name(self) -> str:
-        return f"{self.namespace}.{self.name}" if self.namespace else self.name
-
-
-class InputMessage(BodyPart):
-    type: Literal["message"]
-    role: Literal["user", "assistant", "system", "developer"]
-    content: Content
-
-
-class PastReasoning(BodyPart):
-    type: Literal["reasoning"]
-    content: Content = []
-    summary: Content = []
-
-
-class PastCall(Named):
-    type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    arguments: str = ""
-    input: str | None = None
-
-
-class CallOutput(BodyPart):
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str | None = None
-    output: Content | Json = []
-
-
-class OtherItem(BodyPart):
-    """The work of a tool that runs at OpenAI, from a session that began there. The model gets a note of it."""
-
-    type: Literal["other"]
-    given: Json
-
-
-def _tag_item(item: Any) -> Any:
-    if not isinstance(item, dict):
-        return item
-    item = {"type": "message"} | present(item)
-    return item if item["type"] in _READ_ITEMS + _REFUSED_ITEMS else {"type": "other", "given": item}
-
-
-InputItem = Annotated[
-    InputMessage | PastReasoning | PastCall | CallOutput | OtherItem,
-    Field(discriminator="type"),
-    BeforeValidator(_tag_item),
-]
+        return _full_name(self.namespace, self.name)
 
 
 class Function(Named):
@@ -175,9 +106,7 @@ class ResponsesRequest(OpenAiBody):
 
     passed_on = CHAT_OPTIONS - {"logprobs", "trace"}
 
-    input: Annotated[Many[InputItem], or_text(lambda text: {"role": "user", "content": text})] = Field(
-        examples=["Hello"]
-    )
+    input: Annotated[Many[Json], or_text(lambda text: {"role": "user", "content": text})] = Field(examples=["Hello"])
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: Many[Annotated[Function | Namespace | CachedSearch, Field(discriminator="type")]] = []
@@ -223,26 +152,46 @@ class ResponsesRequest(OpenAiBody):
         """An assistant's turn is a run of items here, and one message to a template."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for i, item in enumerate(self.input):
-            if isinstance(item, CallOutput):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            elif isinstance(item, OtherItem):
-                messages.append({"role": "tool", "tool_call_id": item.given["type"], "content": [item.given]})
-            elif isinstance(item, InputMessage) and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.content, ORIGIN: f"input[{i}]"})
+            message = _as_message(present(item), f"input[{i}]")
+            if messages and messages[-1]["role"] == message["role"] == "assistant":
+                for key in ("content", "tool_calls"):
+                    messages[-1][key] += message[key]
             else:
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": [], "tool_calls": []})
-                turn = messages[-1]
-                if isinstance(item, PastCall):
-                    arguments = item.arguments if item.input is None else {"input": item.input}
-                    turn["tool_calls"].append({"id": item.call_id} | function_tool(item.full_name, arguments=arguments))
-                elif isinstance(item, InputMessage):
-                    turn["content"] += item.content
-                else:
-                    turn["content"] += [part | {"type": "thinking"} for part in item.content or item.summary]
+                messages.append(message | {ORIGIN: f"input[{i}]"})
         if not messages:
             raise ApiError("input must not be empty.", param="input")
         return messages
+
+
+def _as_message(item: Json, where: str) -> Json:
+    """An item in the chat protocol's shape. The engine checks and mends what it holds."""
+    kind = item.get("type", "message")
+    turn: Json = {"role": "assistant", "content": [], "tool_calls": []}
+    if kind in _NEEDING_STATE:
+        raise unsupported(f"{where}.type {kind}")
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
+        name = _full_name(item.get("namespace"), item.get("name", ""))
+        return turn | {"tool_calls": [past_call(item.get("call_id"), name, arguments)]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+    if kind == "reasoning":
+        parts = _parts(item.get("content") or item.get("summary", []))
+        return turn | {"content": [part | {"type": "thinking"} for part in parts]}
+    if kind != "message":  # the work of a tool that runs at OpenAI, from a session that began there
+        return {"role": "tool", "tool_call_id": kind, "content": [item]}
+    if item.get("role") == "assistant":
+        return turn | {"content": _parts(item.get("content", []))}
+    return {"role": item.get("role")} | present({"content": item.get("content")})
+
+
+def _parts(content: Any) -> list[Json]:
+    listed = content if isinstance(content, list) else [content]
+    return [part if isinstance(part, dict) else {"type": "text", "text": str(part)} for part in listed]
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
 
 
 class ResponsesResponder(BlockResponder):
