@@ -55,14 +55,15 @@ CALLS = {
 }
 
 
-def interrupt(call, point):
+def interrupt(call, point, files=""):
     """Raise KeyboardInterrupt at that one of the places where Python looks for signals, in the standard library too:
     on entering a function, and on coming back from C. Returns the file and line of each place that it reached.
+    Only places in files with those endings count.
     """
     places = []
 
     def profile(frame, event, argument):
-        if event in ("call", "c_return"):
+        if event in ("call", "c_return") and frame.f_code.co_filename.endswith(files):
             places.append((frame.f_code.co_filename, frame.f_lineno))
             if len(places) - 1 == point:
                 raise KeyboardInterrupt
@@ -117,10 +118,8 @@ def test_after_ctrl_c_in_load_or_close_they_can_be_called_again(zoo, count):
 def test_ctrl_c_in_an_event_loop(zoo):
     engine = zoo.engine("hybrid")
     expected = outcome(CALLS["generate"](engine))
-    places = interrupt(lambda: astream(engine), -1)
-    ours = [point for point, (file, _) in enumerate(places) if file.endswith(("waiting.py", "scheduler.py"))]
-    for point in ours[:8]:  # up to the first wait, after which the order of events varies
-        interrupt(lambda: astream(engine), point)
+    for point in range(8):  # up to the first wait. One inside asyncio itself could lose a task's wake-up.
+        assert len(interrupt(lambda: astream(engine), point, ("waiting.py", "scheduler.py"))) == point + 1
         assert outcome(CALLS["generate"](engine)) == expected
 
 
