@@ -96,7 +96,19 @@ def test_short_long_and_misleading_text_is_read_as_saved(tmp_path, text, encodin
     assert read_text(str(tmp_path / "a.txt")) == text
 
 
-@pytest.mark.parametrize("text", ["Zoë", "naïve", "£5, please", "“It’s 5 €” – wait…", "Größe", "São João"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Zoë",
+        "A naïve question",
+        "It’s fine",
+        "Describe Émile the lynx",
+        "£5, please",
+        "“It’s 5 €” – wait…",
+        "Größe",
+        "São João",
+    ],
+)
 @pytest.mark.parametrize("before", [0, 30_000])
 def test_excels_western_csv_is_read_however_late_its_first_accent_comes(tmp_path, text, before):
     assert (
@@ -106,11 +118,30 @@ def test_excels_western_csv_is_read_however_late_its_first_accent_comes(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("Очень хорошо", "cp1251"), ("质量太差了", "gbk"), ("良い商品です", "cp932")]
+    ("text", "encoding"),
+    [
+        ("Очень хорошо", "cp1251"),
+        ("质量太差了", "gbk"),
+        ("良い商品です", "cp932"),
+        ("Bardzo dobry produkt i szybka wysyłka", "cp1250"),
+        ("Děkuji", "cp1250"),
+        ("Kargo çok hızlı geldi", "cp1254"),
+        ("Labai ačiū", "cp1257"),
+        ("Très bon produit", "mac-roman"),
+    ],
 )
-def test_another_scripts_code_page_is_not_taken_for_the_western_one(tmp_path, text, encoding):
+def test_another_code_page_is_not_taken_for_the_western_one(tmp_path, text, encoding):
     with pytest.raises(RequestError, match=r"line 2, is not UTF-8 .* Save it as UTF-8"):
         read(tmp_path, "a.csv", f"id,prompt\n1,{text}\n", encoding)
+
+
+@pytest.mark.parametrize("between", [0, 30_000])
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_joined_files_of_two_encodings_are_refused(tmp_path, encodings, between):
+    parts = ("Schöne Grüße aus München\n".encode(encoding) for encoding in encodings)
+    (tmp_path / "a.txt").write_bytes((b"Hi\n" * between).join(parts))
+    with pytest.raises(RequestError, match="is not UTF-8 text: it has the byte 0xf6"):
+        read_text(str(tmp_path / "a.txt"))
 
 
 def test_alpacas_input_follows_its_instruction(tmp_path):
@@ -141,6 +172,7 @@ def test_a_workbooks_cells_read_as_they_show(tmp_path):
         ("a.json", '["One\\n\\ntwo"]'),
         ("a.json", '[{"instruction": "Count.", "output": "One\\n\\ntwo", "text": "Below is"}]'),
         ("a", '{"conversations": [{"from": "human", "value": "Count."}, {"from": "gpt", "value": "One\\n\\ntwo"}]}'),
+        ("a.csv", 'question,response\nCount.,"One\n\ntwo"'),
         ("a.csv", 'id,text\n1,"One\n\ntwo"'),
     ],
 )

@@ -58,7 +58,7 @@ def run(
         options = session.Defaults(engine, recommended).fill(request, options, seed=session.SEED)
         if as_json:
             with session.showing_prefill(options) as options:
-                reply = engine.generate(request, **options) if raw else engine.chat(request, **options)
+                reply = session.complete(engine, request, options)
             terminal.write_json(dataclasses.asdict(reply))
         else:
             seen: list[Chunk] = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import dotspec
 from dotspec.cli import flags, terminal
 from dotspec.cli.trace import show_round
-from dotspec.results import Chunk, Stats, TokenLogprob
+from dotspec.results import Chunk, Completion, Stats, TokenLogprob
 
 if TYPE_CHECKING:
     from dotspec.engine import Engine
@@ -35,6 +35,11 @@ def load(model: str, **arguments: Any) -> Engine:
     tuner.on_tune = lambda: terminal.note("Timing ways to read memory on this machine. The best is kept.")
     with terminal.progress(f"Loading {os.path.basename(model)}") as progress:
         return dotspec.load(model, progress=progress, **arguments)
+
+
+def complete(engine: Engine, prompt: Any, options: dict[str, Any]) -> Completion:
+    """`prompt` is a raw text or messages."""
+    return engine.generate(prompt, **options) if isinstance(prompt, str) else engine.chat(prompt, **options)
 
 
 def show_reply(engine: Engine, prompt: Any, options: dict[str, Any], seen: list[Chunk]) -> None:

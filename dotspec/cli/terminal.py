@@ -12,7 +12,6 @@ import os
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -158,60 +157,36 @@ def progress(title: str, delay: float = 0) -> Iterator[Callable[[int, int], None
     Nothing shows until `delay` seconds after its first call, so a download that comes first has the screen to itself.
     Any thread may call it.
     """
-    display = _Progress(title, delay)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    times = TimeElapsedColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, *times, console=err, transient=True, redirect_stdout=False, refresh_per_second=4)
+    task = bar.add_task(printable(title))
+    closed = threading.Event()
+    first_call = threading.Lock()
+
+    def show() -> None:
+        if delay and (closed.wait(delay) or bar.finished):
+            return
+        if err.is_interactive:
+            with bar:
+                closed.wait()
+            return
+        note(title)
+        logged = 0
+        while not closed.wait(QUIET_SECONDS):
+            if (percent := int(bar.tasks[0].percentage)) != logged:
+                note(f"{title}: {percent}%")
+                logged = percent
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if first_call.acquire(blocking=False):
+            display.start()
+
+    display = threading.Thread(target=show, daemon=True)
     try:
-        yield display.update
+        yield update
     finally:
-        display.close()
-
-
-class _Progress:
-    def __init__(self, title: str, delay: float) -> None:
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-        times = TimeElapsedColumn(), TimeRemainingColumn()
-        self.bar = Progress(*columns, *times, console=err, transient=True, redirect_stdout=False, refresh_per_second=4)
-        self.task = self.bar.add_task(printable(title))
-        self.title = title
-        self.timer = threading.Timer(delay, self._show)
-        self.state = "new"  # then "waiting", "shown" and "closed"
-        self.lock = threading.RLock()
-        self.logged_at = 0.0
-        self.logged_percent = 0
-
-    def update(self, done: int, total: int) -> None:
-        self.bar.update(self.task, completed=done, total=total)
-        percent = 100 * done // max(total, 1)
-        with self.lock:
-            if self.state == "new":
-                self.state = "waiting"
-                if self.timer.interval:
-                    self.timer.start()
-                else:
-                    self._show()
-            elif self.state == "waiting" and done >= total:
-                self.state = "closed"
-            elif self.state == "shown" and not err.is_interactive and percent != self.logged_percent:
-                self._log(percent)
-
-    def close(self) -> None:
-        self.timer.cancel()
-        with self.lock:
-            self.state = "closed"
-            if self.bar.live.is_started:
-                self.bar.stop()
-
-    def _show(self) -> None:
-        with self.lock:
-            if self.state == "waiting":
-                self.state = "shown"
-                self.logged_at = time.monotonic()
-                if err.is_interactive:
-                    self.bar.start()
-                else:
-                    note(self.title)
-
-    def _log(self, percent: int) -> None:
-        if time.monotonic() - self.logged_at > QUIET_SECONDS:
-            self.logged_at = time.monotonic()
-            self.logged_percent = percent
-            note(f"{self.title}: {percent}%")
+        closed.set()
+        if display.is_alive():
+            display.join()

@@ -1,5 +1,8 @@
-"""The files that people give: bytes become text (lines.py), a file becomes records (records.py, tables.py), and a
-record becomes a request (prompts.py, template.py)."""
+"""The files that people give.
+
+lines.py turns bytes into text. reader.py and tables.py turn a file into the records of record.py. prompts.py,
+openai_batch.py and template.py find what a record asks.
+"""
 
 from dotspec.inputs.lines import read_lines, read_text
 from dotspec.inputs.prompts import as_message, read_prompts, read_texts

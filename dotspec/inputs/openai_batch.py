@@ -8,7 +8,7 @@ _URLS = ("/v1/chat/completions", "/v1/completions")
 _IGNORED = ("model", "user", "metadata", "store", "stream", "service_tier", "prompt_cache_key", "safety_identifier")
 
 
-def translate(url: Any, body: dict[str, Any]) -> dict[str, Any]:
+def request_of(url: Any, body: dict[str, Any]) -> dict[str, Any]:
     """`prompt` or `messages`, and options. A field that dotspec lacks is left for the engine to refuse by name."""
     if url not in _URLS:
         raise RequestError(f"Its url is {url!r}, and only {' and '.join(_URLS)} can be answered.")

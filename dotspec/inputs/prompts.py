@@ -1,20 +1,18 @@
 """What a record asks, in the shapes that people keep prompts and data sets in. docs/CLI.md lists them."""
 
-import contextlib
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dotspec.errors import RequestError
 from dotspec.inputs import openai_batch
-from dotspec.inputs.lines import checked_lines, name_of
-from dotspec.inputs.reader import InputFile, open_records
-from dotspec.inputs.record import Record
-from dotspec.inputs.tables import NoHeader
+from dotspec.inputs.reader import open_records
+from dotspec.inputs.record import Record, no_prompts, quoted
 
 COLUMNS = ("prompt", "instruction", "text")  # the first that a record has holds its prompt
+_REPLIES = ("output", "response", "completion", "text")  # Alpaca's "text" repeats the question, so it is last
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 
@@ -40,31 +38,27 @@ def tidied(text: str) -> str:
 
 
 def question(record: Record) -> Question:
-    if record.fault:
-        raise RequestError(record.fault)
     fields = record.fields()
     if isinstance(fields.get("body"), dict) and "url" in fields:
-        request = openai_batch.translate(fields["url"], fields["body"])
+        request = openai_batch.request_of(fields["url"], fields["body"])
         prompt = request.pop("prompt", None)
         return Question(["method", "url", "body"], prompt, request.pop("messages", None), request, raw=bool(prompt))
-    found = Question([])
-    if key := next((key for key in _CONVERSATIONS if isinstance(fields.get(key), list)), None):
-        found = Question([key], messages=[_message(turn) for turn in fields[key]])
-    if isinstance(turns := fields.get("turns"), list) and turns and "prompt" not in fields:  # MT-Bench
-        found = Question(["turns"], turns[0])
-    elif key := next((key for key in (("prompt",) if found.keys else COLUMNS) if key in fields), None):
-        found.keys.append(key)
-        found.prompt = fields[key]
-    if found.keys == ["instruction"]:  # Alpaca, and Dolly
-        for key in ("input", "context"):
-            if isinstance(fields.get(key), str) and isinstance(found.prompt, str):
-                found.keys.append(key)
-                found.prompt = f"{found.prompt}\n\n{fields[key]}".strip()
-    if found.messages is not None or (isinstance(found.prompt, str) and found.prompt.strip()):
-        return found
-    if found.keys:
-        raise RequestError(f'Its "{found.keys[0]}" is empty, or is not text.')
-    raise RequestError(f'It has no "prompt" or "messages", only {quoted(list(fields))}.')
+    for key in _CONVERSATIONS:
+        if isinstance(fields.get(key), list):
+            return Question([key, "prompt"], fields.get("prompt"), list(map(_message, fields[key])))
+    if isinstance(fields.get("turns"), list) and fields["turns"] and "prompt" not in fields:  # MT-Bench
+        keys = ["turns"]
+        parts = fields["turns"][:1]
+    else:
+        keys = [key for key in COLUMNS if key in fields][:1]
+        if keys == ["instruction"]:  # Alpaca, and Dolly
+            keys += [key for key in ("input", "context") if isinstance(fields.get(key), str)]
+        parts = [fields[key] for key in keys]
+    if not keys:
+        raise RequestError(f'It has no "prompt" or "messages", only {quoted(list(fields))}.')
+    if not all(isinstance(part, str) for part in parts) or not "".join(parts).strip():
+        raise RequestError(f'Its "{keys[0]}" is empty, or is not text.')
+    return Question(keys, "\n\n".join(filter(None, parts)))
 
 
 def _message(turn: Any) -> Any:
@@ -73,14 +67,9 @@ def _message(turn: Any) -> Any:
     return turn
 
 
-def quoted(titles: list[str]) -> str:
-    shown = [f'"{title[:60]}"' for title in titles[:20]]
-    return ", ".join(shown + ["..."] * (len(titles) > 20)) or "nothing"
-
-
 def read_prompts(path: str) -> dict[str, str]:
     """Each record's prompt, or a conversation's first question. They are numbered, unless the file names them."""
-    with _open(path, "prompt") as source:
+    with open_records(path, COLUMNS) as source:
         prompts = {
             record.number if isinstance(record.number, str) else str(count): _located(_first_question, record)
             for count, record in enumerate(source.records, 1)
@@ -92,9 +81,9 @@ def read_prompts(path: str) -> dict[str, str]:
 
 def read_texts(path: str) -> list[str]:
     """A text file whole, or of each record the text or the replies."""
-    with _open(path, "text") as source:
+    with open_records(path, ("text", *_REPLIES, *COLUMNS)) as source:
         if source.lines:
-            texts = ["".join(checked_lines(source.name, source.lines))]
+            texts = ["".join(source.lines)]
         else:
             texts = [text for record in source.records for text in _located(_replies, record)]
     if not (texts := [text for text in texts if text.strip()]):
@@ -102,27 +91,9 @@ def read_texts(path: str) -> list[str]:
     return texts
 
 
-def no_prompts(name: str) -> RequestError:
-    return RequestError(f"{name} holds no prompts. Give a table, JSON, or a prompt on each line.")
-
-
-@contextlib.contextmanager
-def _open(path: str, title: str) -> Iterator[InputFile]:
-    try:
-        with open_records(path, COLUMNS) as source:
-            yield source
-    except NoHeader as error:
-        if not error.titles:
-            raise no_prompts(name_of(path)) from None
-        raise RequestError(
-            f'{name_of(path)} has no column "{title}". It starts with {quoted(error.titles)}. '
-            f'Title the column to use "{title}".'
-        ) from None
-
-
 def _located(read: Callable[[Record], Any], record: Record) -> Any:
     try:
-        return read(record)
+        return read(record.checked())
     except RequestError as error:
         raise RequestError(f"{record.where}: {error}") from None
 
@@ -137,10 +108,10 @@ def _first_question(record: Record) -> str:
 
 def _replies(record: Record) -> list[str]:
     fields = record.fields()
-    for key in ("output", "response", "completion", "text"):  # Alpaca's "text" repeats the question
-        if isinstance(fields.get(key), str) and not record.fault:
+    for key in _REPLIES:
+        if isinstance(fields.get(key), str):
             return [fields[key]]
-    if record.fault or fields.keys() & _CONVERSATIONS:
+    if fields.keys() & _CONVERSATIONS:
         return _contents(question(record), "assistant")
     if list(fields) == ["prompt"] and isinstance(fields["prompt"], str) and not record.is_row:  # a JSON string
         return [fields["prompt"]]

@@ -1,66 +1,52 @@
 """From a file to its records, one at a time. The suffix picks the reader."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from dotspec.errors import RequestError
 from dotspec.inputs import tables
-from dotspec.inputs.lines import Lines, checked, checked_lines, name_of, open_seekable
-from dotspec.inputs.record import Column, Record, folded
+from dotspec.inputs.lines import Lines, checked, display_name, open_seekable
+from dotspec.inputs.record import Column, InputFile, Record, folded
 
 MOST_LEVELS = 200  # of a JSON record, so that nothing later runs out of stack
 CSV_SUFFIXES = (".csv", ".tsv", ".tab")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".arrow", ".feather", ".gz", ".zip", ".pdf", ".docx")
 _FENCE = re.compile(r"```\w*\s*")
 _STRUCTURED_KEYS = ("messages", "conversations", "turns", "body")  # these mark a JSON object as one record
 
 
-@dataclasses.dataclass
-class InputFile:
-    name: str
-    kind: str  # "table", "json" or "text"
-    records: Iterator[Record]
-    header: list[Column] = dataclasses.field(default_factory=list)  # of a table
-    separator: str | None = None  # of a CSV or TSV file
-    lines: Lines | None = None  # of a text
-
-
 @contextlib.contextmanager
-def open_records(path: str, needed: Collection[str], sheet: str | None = None) -> Iterator[InputFile]:
+def open_records(path: str, needed: Sequence[str], sheet: str | None = None) -> Iterator[InputFile]:
     """`needed` are the folded titles of which a table's header has at least one. Without, `NoHeader` is raised."""
-    name = name_of(path)
+    name = display_name(path)
     suffix = PurePath(path).suffix.lower()
     if suffix in UNSUPPORTED:
         raise RequestError(f"dotspec does not read {suffix} files. Save {name} as .xlsx, .csv, .jsonl or .txt.")
-    if sheet is not None and suffix not in (".xlsx", ".xlsm"):
+    if sheet is not None and suffix not in WORKBOOK_SUFFIXES:
         raise RequestError(f"--sheet needs an .xlsx file, and {name} is none.")
     with open_seekable(path) as file:
-        if suffix in (".xlsx", ".xlsm"):
-            yield _from_table(name, tables.read_workbook(name, file, needed, sheet))
+        if suffix in WORKBOOK_SUFFIXES:
+            yield tables.read_workbook(name, file, needed, sheet)
             return
         lines = Lines(name, file, unicode_only=suffix in JSON_SUFFIXES)
-        if suffix in (*CSV_SUFFIXES, *JSON_SUFFIXES) and _FENCE.fullmatch(next(iter(lines), "")):
+        if suffix in (*CSV_SUFFIXES, *JSON_SUFFIXES) and _FENCE.fullmatch(next(lines.unchecked(), "")):
             raise RequestError(f"{name} is inside a Markdown code fence. Delete its first and last line.")
         if suffix in CSV_SUFFIXES:
-            yield _from_table(name, tables.read_csv(lines, needed))
+            yield tables.read_csv(lines, needed)
         else:
             yield _json_or_text(lines, suffix, needed)
 
 
-def _from_table(name: str, table: tables.Table) -> InputFile:
-    return InputFile(name, "table", table.records, table.header, table.separator)
-
-
-def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> InputFile:
+def _json_or_text(lines: Lines, suffix: str, needed: Sequence[str]) -> InputFile:
     """JSON also comes on stdin and under other suffixes, and .json and .jsonl are used for each other."""
-    top = list(itertools.islice(filter(str.strip, lines), 2))
+    top = list(itertools.islice(filter(str.strip, lines.unchecked()), 2))
     try:
         first = json.loads(top[0])
     except (ValueError, RecursionError, IndexError):
@@ -68,14 +54,14 @@ def _json_or_text(lines: Lines, suffix: str, needed: Collection[str]) -> InputFi
     is_object = isinstance(first, dict)
     opens_document = isinstance(first, list) or (bool(top) and top[0].strip() in ("[", "{", "[{"))
     if top and (opens_document or (suffix == ".json" and not (is_object and len(top) > 1))):
-        return InputFile(lines.name, "json", _from_document(lines, needed))
+        return InputFile(lines.name, _from_document(lines, needed))
     if is_object or suffix in JSON_SUFFIXES:
-        return InputFile(lines.name, "json", _from_lines(lines, are_json=True))
-    return InputFile(lines.name, "text", _from_lines(lines, are_json=False), lines=lines)
+        return InputFile(lines.name, _from_lines(lines, are_json=True))
+    return InputFile(lines.name, _from_lines(lines, are_json=False), lines=lines)
 
 
 def _from_lines(lines: Lines, *, are_json: bool) -> Iterator[Record]:
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(lines.unchecked(), 1):
         if not line.strip():
             continue
         record = Record(number, f"{lines.name}, line {number}")
@@ -99,9 +85,9 @@ def _is_header(line: str) -> bool:
     return ("prompt" in titles or titles[0] == "id") and all(title.count(" ") < 3 for title in titles)
 
 
-def _from_document(lines: Lines, needed: Collection[str]) -> Iterator[Record]:
+def _from_document(lines: Lines, needed: Sequence[str]) -> Iterator[Record]:
     """A list of records, a single record, or an object that names its records."""
-    text = "".join(checked_lines(lines.name, lines))
+    text = "".join(lines)
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,10 +1,14 @@
-"""One row of a table, one JSON value or one line, whatever the file's format."""
+"""A file as records, whatever its format. A record is a row of a table, a JSON value or a line."""
 
 import dataclasses
 import functools
 import json
 import unicodedata
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from dotspec.errors import RequestError
+from dotspec.inputs.lines import Lines
 
 
 class Column(NamedTuple):
@@ -23,14 +27,37 @@ class Record:
     def is_row(self) -> bool:
         return any(column.position for column in self.cells)
 
+    def checked(self) -> "Record":
+        if self.fault:
+            raise RequestError(self.fault)
+        return self
+
     def fields(self) -> dict[str, Any]:
         """The cells by name. A table's titles are typed by hand, so there case and spacing do not count."""
         return {folded(title) if position else title: value for (position, title), value in self.cells.items()}
 
 
+@dataclasses.dataclass
+class InputFile:
+    name: str
+    records: Iterator[Record]
+    header: list[Column] = dataclasses.field(default_factory=list)  # of a table
+    separator: str | None = None  # of a CSV or TSV file
+    lines: Lines | None = None  # of plain text
+
+
+def no_prompts(name: str) -> RequestError:
+    return RequestError(f"{name} holds no prompts. Give a table, JSON, or a prompt on each line.")
+
+
 @functools.lru_cache(maxsize=1024)
 def folded(title: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", title).casefold().split())
+
+
+def quoted(titles: Sequence[str]) -> str:
+    shown = [f'"{title[:60]}"' for title in titles[:20]]
+    return ", ".join(shown + ["..."] * (len(titles) > 20)) or "nothing"
 
 
 def as_text(cell: Any) -> str:

@@ -5,17 +5,16 @@ that has one of them. That settles the separator, the sheet and any title rows a
 """
 
 import csv
-import dataclasses
 import datetime
 import itertools
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from dotspec.errors import RequestError
-from dotspec.inputs.lines import Lines, checked_lines
-from dotspec.inputs.record import Column, Record, folded
+from dotspec.inputs.lines import Lines
+from dotspec.inputs.record import Column, InputFile, Record, folded, no_prompts, quoted
 
 SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas a spreadsheet need not have quoted
@@ -25,11 +24,9 @@ NumberedRow = tuple[int, list[str]]  # its number, and its cells
 
 
 class NoHeader(RequestError):
-    """No row has a title that is needed. The caller knows what to advise."""
+    """No row has a title that is needed."""
 
-    def __init__(self, tops: Iterable[list[NumberedRow]]) -> None:
-        rows = [[cell.strip() for cell in cells if cell.strip()] for top in tops for _, cells in top]
-        self.titles = max(rows, key=len, default=[])  # the first of the widest rows
+    titles: list[str]  # of the row that looks most like a header
 
 
 class SheetCell(str):
@@ -39,45 +36,40 @@ class SheetCell(str):
     number_format: str
 
 
-@dataclasses.dataclass
-class Table:
-    header: list[Column]
-    records: Iterator[Record]
-    separator: str | None
-
-
-def read_csv(lines: Lines, needed: Collection[str]) -> Table:
+def read_csv(lines: Lines, needed: Sequence[str]) -> InputFile:
     csv.field_size_limit(2**31 - 1)  # a prompt may be a whole document
-    top = list(itertools.islice(checked_lines(lines.name, lines), _HEADER_ROWS * 10))
-    tops = {separator: _top(_csv_rows(top, separator, strict=False)) for separator in _NO_SEPARATOR + SEPARATORS}
-    found = {separator: header for separator in tops if (header := _find_header(tops[separator], needed))}
-    if not found:
-        raise NoHeader(top[:1] for top in tops.values())
-    separator = min(found, key=lambda each: found[each][0])
+    start = list(itertools.islice(lines, _HEADER_ROWS * 10))
+    tops = {
+        separator: _top(enumerate(csv.reader(start, delimiter=separator, skipinitialspace=True)))
+        for separator in _NO_SEPARATOR + SEPARATORS
+    }
+    places = {separator: place for separator in tops if (place := _find_header(tops[separator], needed)) is not None}
+    if not places:
+        raise _no_header(lines.name, needed, [row for top in tops.values() for row in top[:1]])
+    separator = min(places, key=places.__getitem__)
+    # A cell keeps its leading spaces, unless the file was typed by hand with a space before a quoted cell.
+    padding = re.compile(f'{re.escape(separator)} +"(?!")')
+    is_padded = any(map(padding.search, lines))
 
     def rows() -> Iterator[NumberedRow]:
-        return _csv_rows(checked_lines(lines.name, lines), separator, strict=True, name=lines.name)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True)
+        number = 1
+        try:
+            for cells in reader:
+                yield number, cells
+                number = reader.line_num + 1
+        except csv.Error:
+            raise RequestError(
+                f"{lines.name}, line {number}, has a quote that does not end with its cell. "
+                'Put the whole cell in quotes, and write each quote inside it as "".'
+            ) from None
 
     for _ in rows():  # after a stray quote no row can be trusted, so that is found before any is used
         pass
-    return _table(f"{lines.name}, line", found[separator], rows(), separator)
+    return _table(lines.name, rows(), places[separator], separator)
 
 
-def _csv_rows(lines: Iterable[str], separator: str, *, strict: bool, name: str = "") -> Iterator[NumberedRow]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    number = 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = reader.line_num + 1
-    except csv.Error:
-        raise RequestError(
-            f"{name}, line {number}, has a quote that does not end with its cell. "
-            'Put the whole cell in quotes, and write each quote inside it as "".'
-        ) from None
-
-
-def read_workbook(name: str, file: IO[bytes], needed: Collection[str], sheet: str | None) -> Table:
+def read_workbook(name: str, file: IO[bytes], needed: Sequence[str], sheet: str | None) -> InputFile:
     import openpyxl  # slow to import
 
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which are not read
@@ -90,13 +82,13 @@ def read_workbook(name: str, file: IO[bytes], needed: Collection[str], sheet: st
         raise RequestError(f"{name} has no sheet {sheet!r}. It has {', '.join(map(repr, sheets))}.")
     titles = [title for title in sheets if sheets[title].sheet_state == "visible"] if sheet is None else [sheet]
     tops = {title: _top(_sheet_rows(name, sheets[title])) for title in titles}
-    found = {title: header for title in tops if (header := _find_header(tops[title], needed))}
-    if not found:
-        raise NoHeader(tops.values())
-    if len(found) > 1:
-        raise RequestError(f"{name} has such a table on {' and '.join(map(repr, found))}. Choose one with --sheet.")
-    ((title, header),) = found.items()
-    return _table(f"{name}, row", header, _sheet_rows(name, sheets[title]), None)
+    places = {title: place for title in tops if (place := _find_header(tops[title], needed)) is not None}
+    if not places:
+        raise _no_header(name, needed, [row for top in tops.values() for row in top])
+    if len(places) > 1:
+        raise RequestError(f"{name} has such a table on {' and '.join(map(repr, places))}. Choose one with --sheet.")
+    ((title, place),) = places.items()
+    return _table(name, _sheet_rows(name, sheets[title]), place, None)
 
 
 def _sheet_rows(name: str, sheet: Any) -> Iterator[NumberedRow]:
@@ -134,40 +126,48 @@ def _sheet_cell(cell: Any) -> str:
     return result
 
 
-def _top(rows: Iterator[NumberedRow]) -> list[NumberedRow]:
-    return list(itertools.islice((row for row in rows if _width(row[1])), _HEADER_ROWS))
+def _top(rows: Iterable[NumberedRow]) -> list[list[str]]:
+    """The first rows that are not empty, without their empty cells."""
+    filled = ([cell.strip() for cell in cells if cell.strip()] for _, cells in rows)
+    return list(itertools.islice(filter(None, filled), _HEADER_ROWS))
 
 
-def _width(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _find_header(top: list[NumberedRow], needed: Collection[str]) -> NumberedRow | None:
+def _find_header(top: list[list[str]], needed: Sequence[str]) -> int | None:
     """Only narrower rows, such as a title, may stand above it. Otherwise it is data that happens to have the word."""
     widest = 0
-    for number, cells in top:
-        titles = [folded(cell) for cell in cells if cell.strip()]
+    for place, cells in enumerate(top):
+        titles = list(map(folded, cells))
         if any(title in needed for title in titles) and (len(titles) > widest or titles == ["prompt"]):
-            return number, cells
+            return place
         widest = max(widest, len(titles))
     return None
 
 
-def _table(place: str, header: NumberedRow, rows: Iterator[NumberedRow], separator: str | None) -> Table:
+def _no_header(name: str, needed: Sequence[str], rows: list[list[str]]) -> RequestError:
+    if not rows:
+        return no_prompts(name)
+    titles = max(rows, key=len)
+    error = NoHeader(f'{name} has no column "{needed[0]}". It starts with {quoted(titles)}.')
+    error.titles = titles
+    return error
+
+
+def _table(name: str, rows: Iterator[NumberedRow], header_place: int, separator: str | None) -> InputFile:
     """A workbook has no separator. Columns with no title count only where they hold something."""
-    start, titles = header
+    rows = (row for row in rows if "".join(row[1]).strip())
+    _, titles = next(itertools.islice(rows, header_place, None))
     columns = [Column(position, str(title)) for position, title in enumerate(titles, 1)]
 
     def records() -> Iterator[Record]:
         for number, cells in rows:
-            if number <= start or not _width(cells) or cells == titles:  # joined files repeat their header
+            if cells == titles:  # joined files repeat their header
                 continue
-            record = Record(number, f"{place} {number}")
+            record = Record(number, f"{name}, {'line' if separator else 'row'} {number}")
             for position, (column, cell) in enumerate(itertools.zip_longest(columns, cells, fillvalue=None), 1):
                 if (column and column.title.strip()) or (cell and cell.strip()):
                     record.cells[column or Column(position, "")] = cell or ""
-            if separator and _width(cells[len(columns) :]):
+            if separator and "".join(cells[len(columns) :]).strip():
                 record.fault = f"It has more cells than the header. Put text that has a {separator!r} in quotes."
             yield record
 
-    return Table([column for column in columns if column.title.strip()], records(), separator)
+    return InputFile(name, records(), [column for column in columns if column.title.strip()], separator)

@@ -3,8 +3,8 @@
 import re
 
 from dotspec.errors import RequestError
-from dotspec.inputs.prompts import quoted, tidied
-from dotspec.inputs.record import Record, as_text, folded
+from dotspec.inputs.prompts import tidied
+from dotspec.inputs.record import Record, as_text, folded, quoted
 
 # Doubled braces, or a column's title. Braces around a quote are an example of JSON, and stay.
 _SLOT = re.compile(r'\{(\{.*?\})\}|\{([^{}"\n]+)\}', re.DOTALL)
@@ -26,10 +26,8 @@ class PromptTemplate:
 
     def fill(self, record: Record) -> str:
         """A cell's own braces stay text, as the template is read only once."""
-        if record.fault:
-            raise RequestError(record.fault)
-        self.check([column.title for column in record.cells])
         cells = {folded(column.title): cell for column, cell in record.cells.items()}
+        self.check(list(cells))
         texts = {key: tidied(as_text(cells[key])) for key in self.keys}
         if not any(texts.values()):
             raise RequestError(f"It has nothing under {quoted(self.keys)}.")

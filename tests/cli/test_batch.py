@@ -231,7 +231,8 @@ def test_it_resumes_by_what_was_asked_and_loses_no_result(batch, asked, out, tmp
     for flags in ["--max-tokens", 9], ["--system", "Hi"], ["--context", 99], ["--no-thinking"]:
         assert newly_asked(["b"], *flags) == [("b", 0)]
     assert newly_asked(["b"], model=write_model(tmp_path / "other.gguf")) == [("b", 0)]
-    assert newly_asked(["a", "b", "c"]) == [] and len(archive.read_text().splitlines()) == 9
+    assert newly_asked(["a", "b", "c"]) == []
+    assert len({json.loads(line)["request"] for line in archive.read_text().splitlines()}) == 9
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv"])
@@ -245,6 +246,37 @@ def test_results_of_the_first_release_are_kept_where_they_still_answer(batch, ou
     assert status == 0 and "2 answered, 1 there already" in err and first.items() < found[1].items()
     assert found[2]["text"].startswith("Hana") and len(found[3]["tokens"]) == 21
     assert journal.with_name(f"{journal.name}.earlier").read_bytes() == old
+
+
+@pytest.mark.parametrize("edit", ["prompt", "end"])
+def test_a_result_of_the_first_release_never_stands_for_another_reply(batch, out, edit):
+    old = json.loads((ROOT / "tests/cli/results_1.jsonl").read_text().splitlines()[0])
+    if edit == "prompt":
+        old["stats"]["prompt_tokens"] += 1
+    else:  # as if an edit of the prompt changed only the last of the reply
+        old |= {"tokens": [*old["tokens"][:-1], 5], "text": old["text"].replace("key", "spoon")}
+    out.write_text(json.dumps(old) + "\n")
+    assert "1 answered, 0 there already" in batch([FOX["question"]], "--max-tokens", 20).err
+    assert results(out)[1]["tokens"] == FOX["output_ids"][:20] and results(out)[1]["stats"]["prompt_tokens"] == 17
+    assert results(out.with_name("out.jsonl.earlier")) == {1: old}
+
+
+def test_the_output_keeps_cells_that_the_prompt_tidies(batch, asked, out):
+    cells = [" 007 ", "  Zoe\u0308\xa0! "]
+    batch([b"id,prompt", ",".join(cells).encode()], name="in.csv", out=out.with_suffix(".csv"))
+    assert table(out.with_suffix(".csv"))[1] == [*cells, "Zoë !", "stop"]
+
+
+@pytest.mark.parametrize(("flags", "cause"), [([], 'only "question"'), (["--prompt", "{qestion}"], "names {qestion}")])
+def test_records_that_all_lack_a_prompt_are_refused_before_the_model_loads(batch, flags, cause):
+    status, _, err = batch([{"question": "Why?"}] * 3, *flags, model="missing.gguf")
+    assert status == 1 and err.count("Error") == 1 and cause in err
+
+
+def test_a_files_end_token_is_part_of_what_was_asked(batch, asked, tmp_path):
+    for end in 5, 6:
+        batch(["a"], model=write_model(tmp_path / f"{end}.gguf", metadata={"tokenizer.ggml.eos_token_id": end}))
+    assert len(asked) == 2
 
 
 def test_an_edited_table_the_input_and_a_busy_output_are_not_written_to(batch, asked, out, tmp_path):

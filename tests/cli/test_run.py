@@ -121,7 +121,7 @@ def test_a_long_prefill_shows_its_progress(cli, monkeypatch, more):
 
     monkeypatch.setattr(ReplyJob, "note_rows", slowly)
     monkeypatch.setattr("dotspec.cli.session.PREFILL_QUIET_SECONDS", 0.001)
-    monkeypatch.setattr("dotspec.cli.terminal.QUIET_SECONDS", 0)
+    monkeypatch.setattr("dotspec.cli.terminal.QUIET_SECONDS", 0.01)
     assert re.search(r"prompt: \d\d%", cli("run", "fable", FOX["text"] * 9, "--max-tokens", 1, *more).err)
     monkeypatch.setattr("dotspec.cli.session.PREFILL_QUIET_SECONDS", 1000)
     assert "Prefill" not in cli("run", "fable", "Hi", "--max-tokens", 1, *more).err

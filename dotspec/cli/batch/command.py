@@ -13,21 +13,18 @@ import typer
 from dotspec.cli import flags, session, terminal
 from dotspec.cli.arguments import text_or_file
 from dotspec.cli.batch import table
-from dotspec.cli.batch.journal import Journal, Pending, digest
+from dotspec.cli.batch.journal import Journal, Pending, Result, digest
 from dotspec.cli.batch.rows import Recipe
 from dotspec.errors import DotspecError, RequestError
 from dotspec.inputs.reader import UNSUPPORTED
 from dotspec.inputs.record import folded
 from dotspec.inputs.template import PromptTemplate
 from dotspec.locks import exclusive
-from dotspec.options import Options
 
 if TYPE_CHECKING:
     from dotspec.engine import Engine
 
-CHECKED_TOKENS = 16  # of a result that has no digest
-
-Result = dict[str, Any]
+_VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")  # large, and fixed by the weights
 
 
 def batch(
@@ -73,7 +70,7 @@ def batch(
         except KeyboardInterrupt:
             engine.close()
             terminal.note(f"Stopped. {journal_path} has the answers so far. Run the same command to go on.")
-            if is_table and journal.answered and not journal.is_cut_short:
+            if is_table and journal.answered and journal.has_all_rows:
                 table.write(path, journal, "", source.separator)
             raise
         if is_table:
@@ -100,15 +97,15 @@ def _checked_output(out: str, file: str) -> Path:
 def _model_digest(engine: "Engine", arguments: dict[str, Any], recommended: bool | None) -> str:
     """Of all but the row that decides an answer. A file's name and place do not, and nor does its drafter."""
     file = engine.model.weights.file
-    metadata = {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer.ggml.")}
+    metadata = {key: value for key, value in file.metadata.items() if key not in _VOCABULARY_KEYS}
     settings = [arguments.get("chat_template"), engine.context, recommended is not False]
     return digest([file.fingerprint(), sorted(metadata.items()), settings])
 
 
-def _answer_all(journal: Journal, answer: Callable[[Pending], tuple[Result, bool]], parallel: int) -> None:
+def _answer_all(journal: Journal, answer: Callable[[Pending], Result], parallel: int) -> None:
     """Only twice `parallel` rows are in memory. The rest of the input is indexed while the first replies run."""
     waiting = journal.pending()
-    running: dict[Future[tuple[Result, bool]], Pending] = {}
+    running: dict[Future[Result], Pending] = {}
     pool = ThreadPoolExecutor(parallel)
     try:
         with terminal.progress("Answering") as progress:
@@ -117,40 +114,36 @@ def _answer_all(journal: Journal, answer: Callable[[Pending], tuple[Result, bool
                     running[pool.submit(answer, pending)] = pending
                 if not running:
                     return
-                is_reading = journal.read_more()
+                journal.read_more()
                 progress(journal.answered + journal.reused + journal.bad, journal.count)
-                done, _ = wait(running, 0 if is_reading else None, FIRST_COMPLETED)
+                done, _ = wait(running, None if journal.has_all_rows else 0, FIRST_COMPLETED)
                 for job in [job for job in running if job in done]:
                     pending = running.pop(job)
                     try:
-                        journal.add(pending, *job.result())
+                        journal.add(pending, job.result())
                     except DotspecError as error:
                         journal.fail(pending.row, error)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # closing the engine ends those under way
 
 
-def _answer(engine: "Engine", defaults: session.Defaults, pending: Pending) -> tuple[Result, bool]:
-    """The result, and whether it is an earlier one. Rows that ask the same get different seeds."""
+def _answer(engine: "Engine", defaults: session.Defaults, pending: Pending) -> Result:
+    """Rows that ask the same get different seeds.
+
+    A result of format 1 is kept only if the model now writes the very same. As the prediction, it makes that quick.
+    """
     prompt = pending.row.prompt
     options = defaults.fill(prompt, pending.row.options, seed=session.SEED + pending.repeat)
-    complete: Any = engine.generate if isinstance(prompt, str) else engine.chat
-    if earlier := pending.unverified:
-        limit = options.get("max_tokens", Options.max_tokens)
-        start = complete(prompt, **options | {"max_tokens": min(limit, CHECKED_TOKENS)})
-        if _continues(earlier, dataclasses.asdict(start), limit):
-            return earlier, True
-    return dataclasses.asdict(complete(prompt, **options)), False
+    earlier = pending.unverified or {}
+    if isinstance(earlier.get("text"), str):
+        options.setdefault("prediction", earlier["text"])
+    reply = dataclasses.asdict(session.complete(engine, prompt, options))
+    return reply | earlier if _is_same(earlier, reply) else reply
 
 
-def _continues(earlier: Result, start: Result, limit: int) -> bool:
-    """A result without a digest counts if its prompt was as long, it begins as the reply does now, and it fits."""
-    try:
-        length = len(earlier["tokens"])
-        return (
-            earlier["stats"]["prompt_tokens"] == start["stats"]["prompt_tokens"]
-            and earlier["tokens"][:CHECKED_TOKENS] == start["tokens"]
-            and (length == limit if earlier["finish_reason"] == "length" else length <= limit)
-        )
-    except (LookupError, TypeError):  # the user has cut fields from it
-        return False
+def _is_same(earlier: Result, reply: Result) -> bool:
+    """But for the times, and for any fields that the user has added or cut."""
+    match earlier:
+        case {"stats": {"prompt_tokens": count}} if count == reply["stats"]["prompt_tokens"]:
+            return all(earlier[key] == reply[key] for key in (earlier.keys() & reply.keys()) - {"stats"})
+    return False

@@ -13,14 +13,14 @@ from typing import Any
 from dotspec.cli import flags, terminal
 from dotspec.errors import RequestError
 from dotspec.inputs import prompts
-from dotspec.inputs.lines import name_of
-from dotspec.inputs.prompts import Question, quoted
-from dotspec.inputs.reader import InputFile, open_records
-from dotspec.inputs.record import Record, folded
+from dotspec.inputs.prompts import Question
+from dotspec.inputs.reader import open_records
+from dotspec.inputs.record import InputFile, Record, folded, no_prompts, quoted
 from dotspec.inputs.tables import NoHeader
 from dotspec.inputs.template import PromptTemplate
 
 _ID_KEYS = ("custom_id", "question_id", "id")
+_MOST_BAD_AT_START = 1000  # records
 
 
 @dataclasses.dataclass
@@ -30,7 +30,6 @@ class Row:
     prompt: str | list[Any] = ""  # text to continue, or messages
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     data: dict[str, Any] = dataclasses.field(default_factory=dict)  # the cells that its result repeats
-    fault: str = ""
 
 
 @dataclasses.dataclass
@@ -50,26 +49,15 @@ class Recipe:
             raise RequestError(f"--option-column names {quoted(sorted(unknown))}, which is not an option.")
         try:
             with open_records(path, self.template.keys if self.template else prompts.COLUMNS, sheet) as source:
-                if not (first := next(source.records, None)):
-                    raise prompts.no_prompts(source.name)
-                if source.kind == "table":
+                if source.header:
                     self._check_header(source)
-                elif self.template and not first.fault:
-                    self.template.check([column.title for column in first.cells])
-                yield source, self._rows(source, itertools.chain([first], source.records))
+                yield source, _with_a_good_start(source, self._rows(source))
         except NoHeader as error:
-            raise self._no_header(name_of(path), error.titles) from None
-
-    def _no_header(self, name: str, titles: list[str]) -> RequestError:
-        if not titles:
-            return prompts.no_prompts(name)
-        if self.template:
-            return RequestError(f"{name} has no column {quoted(self.template.keys)}. It starts with {quoted(titles)}.")
-        example = titles[-1][:60] if len(titles) <= 2 else "COLUMN"
-        return RequestError(
-            f'{name} has no column "prompt". It starts with {quoted(titles)}. If that is its header, say what to ask: '
-            f"--prompt 'Answer: {{{example}}}'. If not, add a header."
-        )
+            if self.template:
+                raise
+            column = error.titles[-1][:60] if len(error.titles) <= 2 else "COLUMN"
+            advice = f"If that is its header, say what to ask: --prompt 'Answer: {{{column}}}'. If not, add a header."
+            raise RequestError(f"{error} {advice}") from None
 
     def _check_header(self, source: InputFile) -> None:
         titles = [column.title.strip() for column in source.header]
@@ -96,16 +84,16 @@ class Recipe:
             return True
         return not self.template and name in _option_names() and (not in_table or "_" in name)
 
-    def _rows(self, source: InputFile, records: Iterator[Record]) -> Iterator[Row]:
+    def _rows(self, source: InputFile) -> Iterator[Row]:
         described: set[tuple[str, str]] = set()
-        for record in records:
+        for record in source.records:
             fields = record.fields()
             id_key = next((key for key in _ID_KEYS if fields.get(key) not in (None, "")), "")
             row = Row(record, _plain(fields[id_key]) if id_key else record.number)
             try:
                 roles = self._fill(row, fields, id_key)
             except RequestError as error:
-                row.fault = str(error)
+                record.fault = str(error)
             else:
                 if news := {key: role for key, role in roles.items() if (key, role) not in described}:
                     terminal.note(f"{record.where if described else source.name}: {_describe(source, record, news)}")
@@ -114,7 +102,7 @@ class Recipe:
 
     def _fill(self, row: Row, fields: dict[str, Any], id_key: str) -> dict[str, str]:
         """Give a row its request. Returns the role of each field."""
-        record = row.record
+        record = row.record.checked()
         in_table = record.is_row
         asked = Question(self.template.keys, self.template.fill(record)) if self.template else prompts.question(record)
         roles = dict.fromkeys(fields, "data") | {key: "prompt" for key in fields if folded(key) in asked.keys}
@@ -127,7 +115,7 @@ class Recipe:
                 own[key] = _parsed(fields[key]) if in_table else fields[key]
             elif not in_table and not self.template and (near := _near_option(key)):
                 raise RequestError(f"Unknown option {key!r}. Did you mean {near!r}?")
-        if "self" in own:  # the one name that the engine would not get to refuse
+        if "self" in own:  # Python itself would refuse this keyword, with a TypeError
             raise RequestError("Unknown option 'self'.")
         if asked.prompt is not None and asked.messages is not None:
             raise RequestError('It has both "prompt" and "messages". Keep one, or choose with --prompt \'{prompt}\'.')
@@ -155,6 +143,20 @@ class Recipe:
         return messages if {"system", "developer"} & set(map(str, roles)) else self.chatting.opening() + messages
 
 
+def _with_a_good_start(source: InputFile, rows: Iterator[Row]) -> Iterator[Row]:
+    """Reads up to the first good row. If there is none, it is the file or the flags that are wrong, not a record."""
+    start = []
+    for row in itertools.islice(rows, _MOST_BAD_AT_START):
+        start.append(row)
+        if not row.record.fault:
+            return itertools.chain(start, rows)
+    if not start:
+        raise no_prompts(source.name)
+    if source.header:  # which has been checked, so these are empty cells
+        return itertools.chain(start, rows)
+    raise RequestError(f"{start[0].record.where}: {start[0].record.fault}")
+
+
 @functools.cache
 def _option_names() -> set[str]:
     from dotspec.chat import KEYWORDS  # slow to import
@@ -180,7 +182,7 @@ def _parsed(cell: str) -> Any:
 
 
 def _describe(source: InputFile, record: Record, roles: dict[str, str]) -> str:
-    if source.kind == "text":
+    if source.lines:
         return "each line is a prompt."
     phrases = {
         "prompt": "the prompt is made from {}",

@@ -9,8 +9,9 @@ import csv
 import hashlib
 import io
 import itertools
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -44,14 +45,16 @@ def claim(out: Path, journal: Path) -> None:
 def write(out: Path, journal: Journal, unanswered: str, separator: str | None) -> None:
     """`unanswered` is the finish_reason of a row without a result. `separator` is that of a CSV or TSV input."""
     suffix = out.suffix.lower()
-    with replacing(out, like=journal.path) as file:
+    with replacing(out, like=journal.path) as file, terminal.progress(f"Writing {out}", delay=1) as progress:
+        rows = _rows(journal, unanswered, progress)
         if suffix == ".json":
             _write_json(file, journal)
         elif suffix == ".xlsx":
-            _write_workbook(file, _rows(journal, unanswered))
-        else:
-            own = "\t" if suffix == ".tsv" else ";" if separator == ";" else ","  # Excel's in much of Europe
-            _write_csv(file, _rows(journal, unanswered), own, inputs_as_they_are=separator is not None)
+            _write_workbook(file, rows)
+        elif suffix == ".tsv":
+            _write_csv(file, rows, "\t", inputs_as_they_are=bool(separator))
+        else:  # Excel wants semicolons in much of Europe
+            _write_csv(file, rows, ";" if separator == ";" else ",", inputs_as_they_are=bool(separator))
         file.flush()
         # Both digests are noted before the file is replaced, so that a kill between the two steps does no harm.
         digests = [_sha256(path) for path in (out, Path(file.name)) if path.exists()]
@@ -59,10 +62,10 @@ def write(out: Path, journal: Journal, unanswered: str, separator: str | None) -
             noted.write("\n".join(digests).encode())
 
 
-def _rows(journal: Journal, unanswered: str) -> Iterator[list[str]]:
+def _rows(journal: Journal, unanswered: str, progress: Callable[[int, int], None]) -> Iterator[list[str]]:
     """The header, then each row."""
     seen: dict[Column, Any] = {}
-    for row in journal.rows():
+    for row, _ in journal.rows():
         seen |= row.record.cells
     columns = sorted(seen, key=lambda column: column.position)
     titles = [column.title for column in columns]
@@ -71,18 +74,22 @@ def _rows(journal: Journal, unanswered: str) -> Iterator[list[str]]:
     if suffix:
         terminal.note(f"The input has a column answer or finish_reason, so the new ones end in {suffix}.")
     yield [*titles, f"answer{suffix}", f"finish_reason{suffix}"]
-    for row, result in journal.results():
+    for done, (row, reply) in enumerate(journal.rows()):
+        progress(done, journal.count)
         cells = [as_text(row.record.cells.get(column)) for column in columns]
-        if result:
+        if reply:
+            result = json.loads(reply)
             yield [*cells, result["text"] or as_text(result.get("tool_calls") or None), result["finish_reason"]]
         else:
-            yield [*cells, "", "error" if row.fault else unanswered]
+            yield [*cells, "", "error" if row.record.fault else unanswered]
 
 
 def _write_json(file: BinaryIO, journal: Journal) -> None:
     file.write(b"[")
-    for count, (_, _, line) in enumerate(read_results(journal.path)):
-        file.write(b",\n"[not count :] + line.rstrip())
+    separator = "\n"
+    for result in read_results(journal.path):
+        file.write(f"{separator}{json.dumps(result)}".encode())
+        separator = ",\n"
     file.write(b"\n]\n")
 
 
