@@ -41,7 +41,7 @@ def plain(setup: Setup) -> Iterator[Row]:
     for name in setup.chosen(*FABLES, "smol-1.7B-Q4_K_M", "smol-1.7B-Q8_0", "smol-135M-Q8_0"):
         with _all_engines(setup, name, draft_tokens=0) as (engine, runners):
             case = story_cases(engine)[0][0], 64 if "135M" in name else 12
-            speeds = {runner: median_speed(runs) for runner, runs in race(runners, [case] * 2 * setup.repeats).items()}
+            speeds = {runner: median_speed(runs) for runner, runs in race(runners, [case] * 4 * setup.repeats).items()}
             yield Row(name, _with_ratios(speeds) | {"weights, GB/s": speeds["dotspec"] * engine.model.pass_bytes / 1e9})
 
 
@@ -55,7 +55,7 @@ def mtp(setup: Setup) -> Iterator[Row]:
             runners["llama.cpp"] = stack.enter_context(binding(setup.python, path, setup.threads))
             for flags in setup.server_mtp:
                 runners[" ".join(flags)] = stack.enter_context(server([*setup.server, *flags], path, setup.threads))
-            timings = race(runners, story_cases(engine))
+            timings = race(runners, story_cases(engine) * setup.repeats)
         texts = [[timing.tokens for timing in timings[mode]] for mode in ("plain", "MTP", "full")]
         assert texts[0] == texts[1] == texts[2], "speculation changed the tokens"
         speeds = {mode: speed(runs) for mode, runs in timings.items()}
@@ -84,7 +84,7 @@ def _prefill(setup: Setup, length: int, repeats: int) -> Iterator[Row]:
 
 def prompt(setup: Setup) -> Iterator[Row]:
     """Prefill of 256 tokens, in tokens a second; dotspec fills the head's cache too"""
-    return _prefill(setup, 256, 2 * setup.repeats)
+    return _prefill(setup, 256, 3 * setup.repeats)
 
 
 def longer_prompt(setup: Setup) -> Iterator[Row]:
@@ -164,7 +164,7 @@ def low_bits(setup: Setup) -> Iterator[Row]:
             binding(setup.python, path, setup.threads) as peer,
         ):
             runners = {"dotspec": ours(engine, draft_tokens=0), "llama.cpp": peer}
-            timings = race(runners, [(list(range(1000, 1008)), 12)] * setup.repeats)
+            timings = race(runners, [(list(range(1000, 1008)), 12)] * 2 * setup.repeats)
         seconds, peak = _load_alone(path, setup.threads, 64)
         figures = _with_ratios({runner: median_speed(runs) for runner, runs in timings.items()})
         yield Row(quant, figures | {"file": path.stat().st_size / 1e6, "peak memory": peak, "load": seconds})
