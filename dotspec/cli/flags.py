@@ -92,7 +92,9 @@ class Generation:
     drafter: Annotated[str | None, _speculation("What drafts.", metavar="|".join(("auto", *DRAFTERS)))] = None
     draft_vocab: DraftVocab = None
     prediction: Annotated[str | None, _speculation("Text that the reply will resemble.", metavar="TEXT|FILE")] = None
-    catchup: Annotated[str | None, _speculation("How the head takes in a round.", metavar="fused|separate")] = None
+    catchup: Annotated[
+        str | None, _speculation("Whether the newest token shares the verify pass.", metavar="fused|separate")
+    ] = None
     trace: Annotated[bool, _speculation("Show each round's guesses.", "--trace")] = False
     cache_salt: Annotated[str | None, _loading("Reuse only prompts that had this salt.")] = None
     cache_reuse: Annotated[str | None, _loading("Reuse up to any token, or a block's end.", metavar="token|block")] = (

@@ -106,6 +106,7 @@ class MtpSpeculativeDecoder(Decoder):
     """Its drafter is the model's MTP head, or another that takes the trunk's hidden states."""
 
     def __init__(self, model: Model, catchup: str = "fused", *, drafter: Drafter | None = None) -> None:
+        """`catchup` is about the trunk: "separate" feeds it the newest token in a pass of its own."""
         super().__init__(model, drafter or HeadDrafter(model.require_head()))
         self.catchup = Options.parse({"catchup": catchup}, 0).catchup
         self.default_options = {"catchup": self.catchup}

@@ -64,8 +64,10 @@ class ModelState:
         return ModelState(self.cache.copy(self.cache.length), tokens=self.tokens[: self.cache.length])
 
     def restore(self, saved: ModelState, length: int) -> None:
-        self.cache = saved.cache.copy(saved.cache.length)
-        self.tokens = list(saved.tokens)
+        # No more than the trunk's share of the prompt, or its time would tell how far two texts agree.
+        share = len(self.prompt) * length // self.prompt_length
+        self.tokens = saved.tokens[:share] if saved.cache.can_rewind else list(saved.tokens)
+        self.cache = saved.cache.copy(len(self.tokens))
 
     def arrays(self) -> list[np.ndarray]:
         return self.cache.arrays()
