@@ -15,9 +15,9 @@ from dotspec.chat.schemas import argument_types, typed
 from dotspec.chat.tools import QWEN_JSON, ToolForm, is_tag, pieces
 from dotspec.chat.values import QUOTES, dump, escaping, read_items, read_string, read_value
 
-_NAME_KEYS = ("name", "function", "tool_name")
+_NAME_KEYS = ("name", "function")
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_KEYS = [quote + key + quote for key in (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id", "tool_call_id") for quote in "\"'"]
+_KEYS = [quote + key + quote for key in (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id") for quote in "\"'"]
 
 
 def openers(form: ToolForm) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ def _read_only_calls(scanner: Scanner, calls: Calls) -> Parsing[bool]:
         fences = yield from scanner.run(r"[\s`~]")
         if fences.endswith(("```", "~~~")):
             yield from scanner.run(r"[\w+-]")  # the name of a language
-        if (yield from scanner.ahead(())):
+        if (yield from scanner.at_end()):
             return bool(calls.whole)
         whole = yield from _read_calls(scanner, calls, (QWEN_JSON, *QWEN_JSON.relatives))
         if not whole or not scanner.text.endswith(whole, 0, scanner.position):

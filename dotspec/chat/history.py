@@ -12,12 +12,12 @@ from itertools import count, groupby
 from string import Template
 from typing import Any
 
-from dotspec.chat.messages import Message, Messages
+from dotspec.chat.messages import Conversation, Message, Tools
 from dotspec.chat.tools import ToolForm, pieces, written
 from dotspec.chat.values import as_json
 from dotspec.tokenizer.tokenizer import SHIELD
 
-Repair = Callable[[Messages, ToolForm], Messages]
+Repair = Callable[[Conversation, ToolForm], Conversation]
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _NOTHING = SHIELD  # content that a template takes for text, and that encodes to no token
@@ -32,9 +32,9 @@ To call a tool, reply in exactly this format:
 The result will come in the next message. When you have what you need, answer the user in plain words."""
 
 
-def paired(messages: Messages, form: ToolForm) -> Messages:
+def paired(messages: Conversation, form: ToolForm) -> Conversation:
     """Every call has an id. Its result has that id and its name, and results come in the order of their calls."""
-    new: Messages = []
+    new: Conversation = []
     numbers = count()
     for message, answered, strays in _rounds(messages):
         calls = []
@@ -51,13 +51,13 @@ def paired(messages: Messages, form: ToolForm) -> Messages:
     return new
 
 
-def with_tools_described(messages: Messages, tools: Messages, form: ToolForm) -> Messages:
+def with_tools_described(messages: Conversation, tools: Tools, form: ToolForm) -> Conversation:
     listed = "\n".join(map(as_json, tools))
     example = form.write([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
     return with_instruction(messages, _INSTRUCTIONS.format(tools=listed, example=example))
 
 
-def with_instruction(messages: Messages, text: str) -> Messages:
+def with_instruction(messages: Conversation, text: str) -> Conversation:
     """Text at the end of the first system message, which is added if there is none."""
     first = int(messages[0]["role"] == "system")
     return [_joined([*messages[:first], {"role": "system", "content": text}]), *messages[first:]]
@@ -66,9 +66,9 @@ def with_instruction(messages: Messages, text: str) -> Messages:
 # The repairs
 
 
-def with_strays_mended(messages: Messages, form: ToolForm) -> Messages:
+def with_strays_mended(messages: Conversation, form: ToolForm) -> Conversation:
     """A result without its call becomes a user's message, and a call without its result gets an empty one."""
-    new: Messages = []
+    new: Conversation = []
     for message, answered, strays in _rounds(messages):
         new.append(_as_user(message) if message["role"] == "tool" else message)
         for call, result in answered:
@@ -78,7 +78,7 @@ def with_strays_mended(messages: Messages, form: ToolForm) -> Messages:
     return new
 
 
-def with_calls_as_text(messages: Messages, form: ToolForm) -> Messages:
+def with_calls_as_text(messages: Conversation, form: ToolForm) -> Conversation:
     def spelled(message: Message) -> Message:
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         calls = form.write([call["function"] for call in message["tool_calls"]])
@@ -87,23 +87,23 @@ def with_calls_as_text(messages: Messages, form: ToolForm) -> Messages:
     return [spelled(message) if "tool_calls" in message else message for message in messages]
 
 
-def with_results_as_text(messages: Messages, form: ToolForm) -> Messages:
+def with_results_as_text(messages: Conversation, form: ToolForm) -> Conversation:
     return _as_users(messages, "tool")
 
 
-def with_one_system(messages: Messages, form: ToolForm) -> Messages:
+def with_one_system(messages: Conversation, form: ToolForm) -> Conversation:
     """The leading system messages as one. A later one keeps its place, and so the prefix before it, as a user's."""
     at = _leading_systems(messages)
     return ([_joined(messages[:at])] if at else []) + without_system(messages[at:], form)
 
 
-def without_system(messages: Messages, form: ToolForm) -> Messages:
+def without_system(messages: Conversation, form: ToolForm) -> Conversation:
     return _as_users(messages, "system")
 
 
-def with_turns_joined(messages: Messages, form: ToolForm) -> Messages:
+def with_turns_joined(messages: Conversation, form: ToolForm) -> Conversation:
     """A user's or an assistant's messages in a row as one, unless a call comes between their texts."""
-    runs: list[Messages] = []
+    runs: list[Conversation] = []
     for message in messages:
         last = runs[-1][-1] if runs else {}
         if (
@@ -117,9 +117,9 @@ def with_turns_joined(messages: Messages, form: ToolForm) -> Messages:
     return list(map(_joined, runs))
 
 
-def with_turns_ended(messages: Messages, form: ToolForm) -> Messages:
+def with_turns_ended(messages: Conversation, form: ToolForm) -> Conversation:
     """An assistant whom a user interrupted among its calls ends its turn, and no message is quite empty."""
-    new: Messages = []
+    new: Conversation = []
     for message in messages:
         if message["role"] == "user" and new and (new[-1]["role"] == "tool" or "tool_calls" in new[-1]):
             new.append({"role": "assistant", "content": _NOTHING})
@@ -128,24 +128,24 @@ def with_turns_ended(messages: Messages, form: ToolForm) -> Messages:
     return new
 
 
-def with_user_first(messages: Messages, form: ToolForm) -> Messages:
+def with_user_first(messages: Conversation, form: ToolForm) -> Conversation:
     at = _leading_systems(messages)
     return messages if at < len(messages) and messages[at]["role"] == "user" else _with_empty_user(messages)
 
 
-def with_user_last(messages: Messages, form: ToolForm) -> Messages:
+def with_user_last(messages: Conversation, form: ToolForm) -> Conversation:
     return [*messages, {"role": "user", "content": _NOTHING}] if messages[-1]["role"] == "assistant" else messages
 
 
-def with_any_user(messages: Messages, form: ToolForm) -> Messages:
+def with_any_user(messages: Conversation, form: ToolForm) -> Conversation:
     """Templates tell a wrapped result from a user's question by its tag."""
     asked = any(m["role"] == "user" and not m["content"].startswith(RESULT_TAGS[0]) for m in messages)
     return messages if asked else _with_empty_user(messages)
 
 
-def with_single_calls(messages: Messages, form: ToolForm) -> Messages:
+def with_single_calls(messages: Conversation, form: ToolForm) -> Conversation:
     """A message for each call, with its result after it."""
-    new: Messages = []
+    new: Conversation = []
     for message, answered, strays in _rounds(messages):
         for call, result in answered:
             new += filter(None, [message | {"tool_calls": [call]}, result])
@@ -154,7 +154,7 @@ def with_single_calls(messages: Messages, form: ToolForm) -> Messages:
     return new
 
 
-def with_short_ids(messages: Messages, form: ToolForm) -> Messages:
+def with_short_ids(messages: Conversation, form: ToolForm) -> Conversation:
     """Mistral's ids are nine letters and digits."""
 
     def short(call_id: Any) -> str:
@@ -169,7 +169,7 @@ def with_short_ids(messages: Messages, form: ToolForm) -> Messages:
     return list(map(shortened, messages))
 
 
-def with_text_moved(messages: Messages, form: ToolForm) -> Messages:
+def with_text_moved(messages: Conversation, form: ToolForm) -> Conversation:
     """For templates that show either a message's text or its calls.
 
     The text is set aside, and the first call's name gets a tag by which `with_text_restored` finds its place.
@@ -183,7 +183,7 @@ def with_text_moved(messages: Messages, form: ToolForm) -> Messages:
     return [moved(i, m) if m["content"] and "tool_calls" in m else m for i, m in enumerate(messages)]
 
 
-def with_text_restored(prompt: str, messages: Messages, form: ToolForm) -> str:
+def with_text_restored(prompt: str, messages: Conversation, form: ToolForm) -> str:
     opening = written(form.start + form.call)
     opener = opening[: opening.index(pieces(opening)[0])] + pieces(opening)[0]
     texts = {str(i): message["moved"] for i, message in enumerate(messages) if "moved" in message}
@@ -197,7 +197,7 @@ def with_text_restored(prompt: str, messages: Messages, form: ToolForm) -> str:
     return "".join(parts[::2])
 
 
-def with_thoughts(messages: Messages, form: ToolForm) -> Messages:
+def with_thoughts(messages: Conversation, form: ToolForm) -> Conversation:
     return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
 
 
@@ -220,7 +220,7 @@ REPAIRS: tuple[Repair, ...] = (
 )
 
 
-def _rounds(messages: Messages) -> Iterator[tuple[Message, list[tuple[Message, Message | None]], Messages]]:
+def _rounds(messages: Conversation) -> Iterator[tuple[Message, list[tuple[Message, Message | None]], Conversation]]:
     """Each message, its calls with their results, and the other results that directly follow those."""
     at = 0
     while at < len(messages):
@@ -248,11 +248,11 @@ class _Addable(dict[str, Any]):
         return text + str(self)
 
 
-def _leading_systems(messages: Messages) -> int:
+def _leading_systems(messages: Conversation) -> int:
     return next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
-def _with_empty_user(messages: Messages) -> Messages:
+def _with_empty_user(messages: Conversation) -> Conversation:
     at = _leading_systems(messages)
     return [*messages[:at], {"role": "user", "content": _NOTHING}, *messages[at:]]
 
@@ -267,9 +267,9 @@ def _as_user(message: Message) -> Message:
     return {"role": "user", "content": wrapped if message["role"] == "tool" else message["content"]}
 
 
-def _as_users(messages: Messages, role: str) -> Messages:
+def _as_users(messages: Conversation, role: str) -> Conversation:
     """A role's messages as a user's, joined with any beside them, since many templates want turns to alternate."""
-    new: Messages = []
+    new: Conversation = []
     for _, group in groupby(messages, lambda message: message["role"] in (role, "user")):
         run = list(group)
         if any(message["role"] == role for message in run):
@@ -278,6 +278,6 @@ def _as_users(messages: Messages, role: str) -> Messages:
     return new
 
 
-def _joined(messages: Messages) -> Message:
+def _joined(messages: Conversation) -> Message:
     merged = {key: value for message in messages for key, value in message.items()}
     return merged | {"content": "\n\n".join(message["content"] for message in messages if message["content"])}

@@ -16,7 +16,8 @@ from dotspec.chat.values import as_json
 from dotspec.errors import RequestError
 
 Message = dict[str, Any]
-Messages = list[Message]
+Conversation = list[Message]
+Tools = list[dict[str, Any]]
 
 ORIGIN = "dotspec.origin"  # a key under which a protocol says what errors should call a message
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
@@ -27,10 +28,10 @@ _THOUGHT = re.compile("thinking|reasoning")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=_-]{200,}")
 
 
-def clean_messages(messages: Any) -> Messages:
+def clean_messages(messages: Any) -> Conversation:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
-    cleaned: Messages = []
+    cleaned: Conversation = []
     in_loop = False  # the assistant has called a tool, and not yet answered
     for i, given in enumerate(messages):
         cleaned.append(message := _message(given, f"messages[{i}]", in_loop))
@@ -52,7 +53,7 @@ def without_surrogates(value: Any) -> Any:
     return map_strings(value, lambda text: text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text))
 
 
-def clean_tools(tools: Any) -> list[dict[str, Any]]:
+def clean_tools(tools: Any) -> Tools:
     if tools is None:
         return []
     if not isinstance(tools, list | tuple):
@@ -70,7 +71,7 @@ def clean_tools(tools: Any) -> list[dict[str, Any]]:
     return cleaned
 
 
-def chosen_tools(choice: Any, tools: list[dict[str, Any]]) -> tuple[dict[str, dict[str, Any]], bool]:
+def chosen_tools(choice: Any, tools: Tools) -> tuple[dict[str, dict[str, Any]], bool]:
     """The functions that a `tool_choice` leaves to the model, by name, and whether it must call one."""
     offered = {tool["function"]["name"]: tool["function"] for tool in tools}
     match choice:

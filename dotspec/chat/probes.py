@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from dotspec.chat import history
 from dotspec.chat.history import Repair
-from dotspec.chat.messages import Messages
+from dotspec.chat.messages import Conversation
 
 # A letter is a message: system, user, assistant, an empty assistant, or a tool's result. A digit is an assistant's
 # message with so many calls, and "+" gives that message text too.
@@ -42,7 +42,7 @@ TOOLS = [
 _HEAVY = (history.without_system, history.with_calls_as_text, history.with_results_as_text)
 _LIGHT = [repair for repair in history.REPAIRS if repair not in _HEAVY]
 
-Render = Callable[[Messages, Collection[Repair]], str]  # gives "" for a conversation that the template refuses
+Render = Callable[[Conversation, Collection[Repair]], str]  # gives "" for a conversation that the template refuses
 
 
 def shows_tools(render: Render) -> bool:
@@ -79,10 +79,10 @@ def needed_repairs(render: Render, fixed: Collection[Repair] = ()) -> frozenset[
     return best[1]
 
 
-def _made_up(letters: str) -> tuple[Messages, list[list[str]]]:
+def _made_up(letters: str) -> tuple[Conversation, list[list[str]]]:
     """A conversation, and the words of each of its messages."""
     new_words = (f"Word{number:02}" for number in count())
-    messages: Messages = []
+    messages: Conversation = []
     words = []
     unanswered: list[str] = []
     for before, letter in pairwise(" " + letters):

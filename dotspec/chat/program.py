@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from dotspec.chat import history, probes
 from dotspec.chat.history import Repair
-from dotspec.chat.messages import Messages
-from dotspec.chat.reply import ANSWER_MARKERS, HARMONY_THOUGHT, THINKING_MARKERS, ReplyForm
+from dotspec.chat.messages import Conversation, Tools
+from dotspec.chat.reply_form import find_reply_form
 from dotspec.chat.shield import Shield
-from dotspec.chat.tools import HARMONY, LFM, QWEN_JSON, find_tool_form
+from dotspec.chat.tools import QWEN_JSON, find_tool_form
 from dotspec.errors import RequestError
 from dotspec.tokenizer import Tokenizer
 
@@ -44,10 +44,10 @@ class Program:
         self._tokenizer = tokenizer
         self._own_form = find_tool_form(source)
         self.tool_form = self._own_form or QWEN_JSON
-        self.reply_form = self._reply_form()
+        self.reply_form = find_reply_form(source, self.tool_form, tokenizer.specials)
         self._fit = lru_cache(32)(self._probe)
 
-    def text(self, messages: Messages, tools: Messages, settings: Variables, limit: int | None = None) -> str:
+    def text(self, messages: Conversation, tools: Tools, settings: Variables, limit: int | None = None) -> str:
         """The prompt for a conversation, which is first repaired as far as this template needs it."""
         if "enable_thinking" in settings and self._reads_switch_word:
             messages = history.with_instruction(messages, "/think" if settings["enable_thinking"] else "/no_think")
@@ -77,19 +77,6 @@ class Program:
     def shield(self) -> Shield:
         return Shield(self._tokenizer, self._source, self.reply_form.thinking, self.tool_form)
 
-    def _reply_form(self) -> ReplyForm:
-        source = self._source
-        if self._own_form is HARMONY:
-            return ReplyForm(HARMONY_THOUGHT, harmony=True)
-        for opener, closer in THINKING_MARKERS:
-            if opener in source or closer in source or closer in self._tokenizer.specials:
-                # The first R1 templates cut past thoughts off at the closer, and open none. So do LFM's, whose models
-                # write the opener themselves.
-                unmarked = closer in source and opener not in source and self._own_form is not LFM
-                answer = next((pair for pair in ANSWER_MARKERS if "".join(pair) in source), None)
-                return ReplyForm((opener, closer), unmarked=unmarked, answer=answer)
-        return ReplyForm()
-
     @cached_property
     def _reads_switch_word(self) -> bool:
         """Thinking is switched by a word in the messages, and not by a variable."""
@@ -104,8 +91,8 @@ class Program:
         return self._try([_QUESTION], None, dict(switches))
 
     def _attempts(
-        self, messages: Messages, tools: Messages, settings: Variables
-    ) -> Iterator[tuple[Messages, Messages | None, Collection[Repair]]]:
+        self, messages: Conversation, tools: Tools, settings: Variables
+    ) -> Iterator[tuple[Conversation, Tools | None, Collection[Repair]]]:
         """What the probes call for. Then ever plainer ways, for a schema or a history that they did not foresee."""
         switches = _switches(settings)
         if tools and self._shows_tools:
@@ -131,15 +118,15 @@ class Program:
             return self._fit(switches, foreign=True)  # a model that knows no calls knows no role for results either
         return repairs
 
-    def _prober(self, tools: Messages | None, switches: Switches) -> probes.Render:
-        from dotspec.chat.sandbox import MAX_SECONDS
+    def _prober(self, tools: Tools | None, switches: Switches) -> probes.Render:
+        from dotspec.chat.sandbox import MAX_RENDER_SECONDS
 
         prompts: dict[str, str] = {}  # most repairs leave most conversations as they are
         started = time.thread_time()
 
-        def render(messages: Messages, repairs: Collection[Repair]) -> str:
-            if time.thread_time() > started + MAX_SECONDS:
-                raise RequestError(f"The chat template ran for more than {MAX_SECONDS:g} seconds. {_ADVICE}")
+        def render(messages: Conversation, repairs: Collection[Repair]) -> str:
+            if time.thread_time() > started + MAX_RENDER_SECONDS:
+                raise RequestError(f"The chat template ran for more than {MAX_RENDER_SECONDS:g} seconds. {_ADVICE}")
             messages = self._repaired(history.paired(messages, self.tool_form), repairs)
             if (key := repr(messages)) not in prompts:
                 prompts[key] = self._try(messages, tools, dict(switches))
@@ -147,19 +134,19 @@ class Program:
 
         return render
 
-    def _repaired(self, messages: Messages, repairs: Collection[Repair]) -> Messages:
+    def _repaired(self, messages: Conversation, repairs: Collection[Repair]) -> Conversation:
         for repair in history.REPAIRS:
             if repair in repairs:
                 messages = repair(messages, self.tool_form)
         return messages
 
-    def _try(self, messages: Messages, tools: Messages | None = None, settings: Variables | None = None) -> str:
+    def _try(self, messages: Conversation, tools: Tools | None = None, settings: Variables | None = None) -> str:
         """The prompt for a new turn, or "" if the template refuses the messages."""
         with suppress(TemplateRefusal):
             return self._text(messages, tools, (settings or {}) | {"add_generation_prompt": True})
         return ""
 
-    def _text(self, messages: Messages, tools: Messages | None, settings: Variables, limit: int | None = None) -> str:
+    def _text(self, messages: Conversation, tools: Tools | None, settings: Variables, limit: int | None = None) -> str:
         text = self._tokenizer.join(self._parts(messages, tools, settings), limit)
         if any("moved" in message for message in messages):
             text = self._tokenizer.join([history.with_text_restored(text, messages, self.tool_form)], limit)
@@ -167,7 +154,7 @@ class Program:
             text += "<|turn>model\n"
         return text
 
-    def _parts(self, messages: Messages, tools: Messages | None, settings: Variables) -> Iterator[str]:
+    def _parts(self, messages: Conversation, tools: Tools | None, settings: Variables) -> Iterator[str]:
         from dotspec.chat.sandbox import RunawayError, render_template
 
         template = self._template
@@ -179,11 +166,11 @@ class Program:
             raise kind(f"The chat template failed on these messages: {str(error) or repr(error)}") from None
 
     @cached_property
-    def _no_tools(self) -> Messages | None:
+    def _no_tools(self) -> Tools | None:
         """Some templates test whether `tools` is none, and those made for tools alone just loop over it."""
         return None if self._try([_QUESTION]) else []
 
-    def _defaults(self, tools: Messages | None) -> Variables:
+    def _defaults(self, tools: Tools | None) -> Variables:
         tokens = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
         defaults = {name: "" if token is None else self._tokenizer.decode([token]) for name, token in tokens.items()}
         if self.tool_form.name == "firefunction":  # its names for what other templates get from transformers

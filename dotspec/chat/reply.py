@@ -12,56 +12,25 @@ import codecs
 import re
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from dotspec.chat.call_reader import openers, read_arguments, read_lone_calls, read_unquoted_calls
-from dotspec.chat.calls import CallRules, Calls
+from dotspec.chat.calls import Calls
 from dotspec.chat.markdown import Markdown
+from dotspec.chat.reply_form import GEMMA_THOUGHT, HARMONY_ANSWER, HARMONY_THOUGHT, ReplyForm
 from dotspec.chat.scanner import BLANK, WHITESPACE, Parsing, Scanner, Write
 from dotspec.chat.stops import Stops
 from dotspec.chat.tools import HARMONY, pieces
 from dotspec.results import CallDelta
 from dotspec.tokenizer import Tokenizer
 
-GEMMA_THOUGHT = ("<|channel>thought", "<channel|>")
-HARMONY_THOUGHT = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
-HARMONY_ANSWER = "<|channel|>final<|message|>"
-THINKING_MARKERS = (
-    GEMMA_THOUGHT,
-    ("<seed:think>", "</seed:think>"),
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-)
-ANSWER_MARKERS = (("<response>", "</response>"), ("", "[END FINAL RESPONSE]"))  # Granite 3's and Apriel's
 _MESSAGE_ENDS = ("<|end|>", "<|return|>", "<|call|>")
-
-
-@dataclass(frozen=True)
-class ReplyForm:
-    """How to read a reply. The default is raw text."""
-
-    thinking: tuple[str, str] | None = None  # the markers that open and close it, if the model has them
-    opened: bool = False  # the prompt wrote the opening marker already
-    closed: bool = False  # the prompt is past the thinking, though a model may think all the same
-    continued: bool = False  # the prompt wrote the first words
-    budget: int | None = None  # tokens of thinking
-    calls: CallRules | None = None
-    verbatim: bool = False  # a grammar matched the answer, so unless it is calls, nothing is taken out of it
-    trim_answer: bool = True  # drop whitespace between the thinking and the answer
-    unmarked: bool = False  # the model always thinks, and may leave out the opening marker
-    asked: bool = False  # the caller switched thinking on, so the reply may begin with a thought, marked or not
-    answer: tuple[str, str] | None = None  # markers around an answer that follows a thought
-    harmony: bool = False  # the reply is a series of messages, each with a header that says what it is
-
-
-RAW = ReplyForm()
+_RAW = ReplyForm()
 
 
 class Reply:
-    def __init__(self, tokenizer: Tokenizer, form: ReplyForm = RAW, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, form: ReplyForm = _RAW, stop: Sequence[str] = ()) -> None:
         self.thinking_tokens = 0
         self._tokenizer = tokenizer
         self._form = form
@@ -162,7 +131,7 @@ class Reply:
             if form.trim_answer:
                 yield from scanner.run(BLANK)
         while closer := (yield from scanner.until(closers, self._pass_on)):
-            if not (yield from scanner.ahead(())):
+            if not (yield from scanner.at_end()):
                 self._pass_on(closer)
 
     def _read_messages(self, scanner: Scanner) -> Parsing[None]:
@@ -266,7 +235,8 @@ class Reply:
                 write(rest)
 
         thought = Scanner(read)
-        self._thinking = self._had_thought = True
+        self._thinking = True
+        self._had_thought = True
         self._reasoning.blank = ["\n"] if self._reasoning.parts else []
         if self._form.verbatim or self._form.budget is not None:  # a constraint takes the first closing marker
             closed = yield from scanner.until((closer,), thought.feed)
@@ -320,8 +290,9 @@ class Reply:
         elif self._fresh and following == " ":
             is_word = True
         elif marker == closer and not is_word and not self._had_thought and (self._text.parts or self.tool_calls):
-            is_word = not (yield from scanner.ahead(()))  # in a stream it shows where the answer really begins
-            self._began_in_thought = self._had_thought = is_word
+            self._began_in_thought = not (yield from scanner.at_end())
+            self._had_thought = True
+            is_word = self._began_in_thought  # in a stream it then shows where the answer begins
         if is_word:
             self._named_marker |= opens
             return self._write(marker)

@@ -16,7 +16,7 @@ from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_SECONDS = 5.0
+MAX_RENDER_SECONDS = 5.0
 MAX_LENGTH = 1 << 25  # characters or items; far beyond any context
 _MAX_BITS = 1 << 12
 _DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
@@ -52,7 +52,7 @@ def compile_template(source: str) -> Template:
 def render_template(template: Template, variables: dict[str, Any]) -> Iterator[str]:
     """The text in parts, each made when it is asked for. The time that the caller takes is not the template's."""
     length = 0
-    deadline = [time.monotonic() + MAX_SECONDS]
+    deadline = [time.monotonic() + MAX_RENDER_SECONDS]
     for part in template.generate({**variables, _DEADLINE: deadline}):
         paused = time.monotonic()
         yield part
@@ -106,7 +106,7 @@ def _bounded(value: Any) -> Any:
 
 def _check_time(context: Context) -> None:
     if time.monotonic() > context[_DEADLINE][0]:
-        raise RunawayError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        raise RunawayError(f"it ran for more than {MAX_RENDER_SECONDS:g} seconds")
 
 
 def _check_length(length: int) -> None:

@@ -84,6 +84,10 @@ class Scanner:
         self.position = start
         return found
 
+    def at_end(self) -> Parsing[bool]:
+        """Whether the writer ended the text here, but for whitespace. Reads nothing."""
+        return self.ahead(())
+
     def upcoming(self) -> Parsing[str]:
         """The next character, or "" at the end. Reads nothing."""
         while not self._next(1) and not self._closed:
@@ -125,7 +129,7 @@ def read_whole(text: str, read: Callable[[Scanner], Parsing[object]]) -> None:
 
     def read_all(scanner: Scanner) -> Parsing[None]:
         yield from read(scanner)
-        if not (yield from scanner.ahead(())):
+        if not (yield from scanner.at_end()):
             raise ValueError("more follows")
 
     scanner = Scanner(read_all)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dotspec.chat.history import RESULT_TAGS
-from dotspec.chat.messages import Message, Messages, map_strings
+from dotspec.chat.messages import Conversation, Message, map_strings
 from dotspec.chat.tools import HARMONY, ToolForm, is_tag, pieces
 from dotspec.tokenizer import Tokenizer
 from dotspec.tokenizer.tokenizer import SHIELD
@@ -31,7 +31,7 @@ class Shield:
         words = re.findall(r"""replace\(\s*(["'])([^"']+)\1\s*,\s*(?:""|'')""", template)
         self._before_cut = re.compile(rf"(?<=\S)(?={'|'.join(re.escape(word) for _, word in words) or '(?!)'})")
 
-    def messages(self, messages: Messages, continued: bool) -> Messages:
+    def messages(self, messages: Conversation, continued: bool) -> Conversation:
         return [self._message(message, continued and i == len(messages) - 1) for i, message in enumerate(messages)]
 
     def strings(self, value: Any) -> Any:

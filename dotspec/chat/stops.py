@@ -1,8 +1,8 @@
 """Stop strings, found in text that comes a piece at a time."""
 
-from bisect import bisect_left
 from collections.abc import Iterable
 
+from dotspec.chat.scanner import beginning_at_end
 from dotspec.errors import RequestError
 
 MAX_STOPS = 1024  # each costs a search for every token
@@ -12,7 +12,7 @@ class Stops:
     def __init__(self, stops: Iterable[str]) -> None:
         self.found: str | None = None
         self.held = ""  # the end of the text, which more text could complete into a stop
-        self._stops = sorted(set(stops) - {""})
+        self._stops = set(stops) - {""}
         if len(self._stops) > MAX_STOPS:
             raise RequestError(f"stop may hold at most {MAX_STOPS:,} strings.")
 
@@ -26,10 +26,6 @@ class Stops:
             settled, self.found = min(found)
             self.held = ""
         else:
-            settled = next(at for at in range(len(text) + 1) if self._begins_stop(text[at:]))
+            settled = len(text) - max(beginning_at_end(text, stop) for stop in self._stops)
             self.held = text[settled:]
         return text[:settled]
-
-    def _begins_stop(self, text: str) -> bool:
-        at = bisect_left(self._stops, text)
-        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -13,9 +13,9 @@ from itertools import takewhile
 from typing import Any
 
 from dotspec.chat.calls import CallRules
-from dotspec.chat.messages import Messages, chosen_tools, clean_messages, clean_tools
+from dotspec.chat.messages import Conversation, Tools, chosen_tools, clean_messages, clean_tools
 from dotspec.chat.program import EFFORTS, Program, TemplateRefusal, Variables
-from dotspec.chat.reply import ReplyForm
+from dotspec.chat.reply_form import ReplyForm
 from dotspec.errors import ContextError, RequestError
 from dotspec.options import whole_number
 from dotspec.tokenizer import Tokenizer
@@ -145,7 +145,7 @@ def _settings(program: Program, thinking: bool | None, effort: Any, variables: M
 
 
 def _beginning(
-    program: Program, messages: Messages, tools: Messages, settings: Variables, limit: int | None
+    program: Program, messages: Conversation, tools: Tools, settings: Variables, limit: int | None
 ) -> tuple[str, ReplyForm]:
     """The prompt for a new turn. An empty, closed thought at its end is how templates switch thinking off."""
     text = program.text(messages, tools, settings, limit)
@@ -163,7 +163,7 @@ def _beginning(
 
 
 def _continuing(
-    program: Program, messages: Messages, tools: Messages, settings: Variables, limit: int | None
+    program: Program, messages: Conversation, tools: Tools, settings: Variables, limit: int | None
 ) -> tuple[str, ReplyForm]:
     """The prompt that ends inside the last message: in its answer, or in its thinking if it has no more."""
     *earlier, last = messages
@@ -188,7 +188,7 @@ def _continuing(
     return text, replace(program.reply_form, closed=True, continued=True)
 
 
-def _later_conversations(messages: Messages, tools: Messages) -> list[Messages]:
+def _later_conversations(messages: Conversation, tools: Tools) -> list[Conversation]:
     """Stand-ins for what may come next: another turn, a tool's result, and another question after the same preamble.
 
     Each parts from this conversation where a message begins, so no mark tells anything about the inside of one.

@@ -170,10 +170,10 @@ DEEPSEEK_FENCED = replace(
 )
 DSML = ToolForm(
     "dsml",
-    ("｜DSML｜",),
+    ("｜DSML｜", "function_calls>"),
     '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>',
-    start="<｜DSML｜tool_calls>\n",
-    end="\n</｜DSML｜tool_calls>",
+    start="<｜DSML｜function_calls>\n",
+    end="\n</｜DSML｜function_calls>",
     pair='<｜DSML｜parameter name="$key" string="$string">$value</｜DSML｜parameter>\n',
 )
 KIMI = ToolForm(
@@ -224,22 +224,7 @@ FORMS = (
         pair="<ifm|arg_key>$key</ifm|arg_key>\n<ifm|arg_value>$value</ifm|arg_value>\n",
     ),
     MINICPM,
-    replace(
-        DSML,
-        name="dsml-v3.2",
-        signs=("｜DSML｜", "function_calls>"),
-        start="<｜DSML｜function_calls>\n",
-        end="\n</｜DSML｜function_calls>",
-    ),
     DSML,
-    ToolForm(
-        "minimax-m2",
-        ("<minimax:tool_call>",),
-        '<invoke name="$name">\n$arguments</invoke>',
-        start="<minimax:tool_call>\n",
-        end="\n</minimax:tool_call>",
-        pair='<parameter name="$key">$value</parameter>\n',
-    ),
     ToolForm(
         "seed",
         ("<seed:tool_call>",),
@@ -255,7 +240,6 @@ FORMS = (
     ),
     GLM,
     _listed("apriel", (r"<tool_calls>\[",), "<tool_calls>", "</tool_calls>", call=_WITH_ID),
-    ToolForm("minimax-m1", ("<tool_calls>",), _OBJECT, start="<tool_calls>\n", end="\n</tool_calls>"),
     QWEN_XML,
     QWEN_JSON,
     _listed("qwen-list", (), "<tool_call>\n", "\n</tool_call>", family="qwen"),
@@ -264,14 +248,6 @@ FORMS = (
     _listed("granite", (r"<\|tool_call\|>",), "<|tool_call|>"),
     _listed("nemotron", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCALL>"),
     _listed("firefunction", (r"functools\[",), " functools"),
-    _listed("apertus", (r"<\|tools_prefix\|>",), "<|tools_prefix|>", "<|tools_suffix|>", call='{"$name": $arguments}'),
-    _listed(
-        "cohere",
-        (r"<\|START_ACTION\|>",),
-        "<|START_ACTION|>",
-        "<|END_ACTION|>",
-        call='\n{"tool_call_id": "$id", "tool_name": "$name", "parameters": $arguments}\n',
-    ),
     ToolForm("gigachat", (r"<\|function_call\|>",), "<|function_call|>" + _OBJECT, between=""),
     ToolForm("functionary", ("<function=",), "<function=$name>$arguments</function>", between=""),
     MISTRAL,

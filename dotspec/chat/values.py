@@ -11,7 +11,7 @@ from typing import Any
 
 from dotspec.chat.scanner import Parsing, Scanner, Write
 
-MAX_DEPTH = 48  # a call must fit the server's limit on nesting when it comes back in a history
+MAX_ARGUMENT_DEPTH = 48  # a call must fit the server's limit on nesting when it comes back in a history
 GEMMA_QUOTE = '<|"|>'
 QUOTES = (GEMMA_QUOTE, '"', "'")
 
@@ -77,7 +77,7 @@ def read_value(scanner: Scanner, write: Write, depth: int = 0, closer: str = "")
 
 def read_items(scanner: Scanner, write: Write, opener: str, depth: int = 0, keyed: bool = False) -> Parsing[None]:
     """The rest of an object or a list. With `keyed`, parentheses hold an object too."""
-    if depth >= MAX_DEPTH:
+    if depth >= MAX_ARGUMENT_DEPTH:
         raise ValueError("nested too deeply")
     keyed |= opener == "{"
     closer = _CLOSERS[opener]

@@ -22,11 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from dotspec.chat.reply import HARMONY_ANSWER, ReplyForm
+from dotspec.chat.reply_form import HARMONY_ANSWER, ReplyForm
 from dotspec.chat.scanner import beginning_at_end
 from dotspec.constraints import numbers
 from dotspec.constraints.grammars import check, has_schemas, new_matcher
-from dotspec.constraints.token_table import BLANK, token_table
+from dotspec.constraints.token_table import BLANK_BYTES, token_table
 from dotspec.constraints.tool_grammar import call_matcher
 from dotspec.errors import RequestError
 from dotspec.options import Options
@@ -146,11 +146,11 @@ class Constraint:
             self._thinking_tokens += 1
             self._think(self._seen + piece)
         elif self._phase is Phase.OPENING:
-            self._open(token, (self._seen + piece).lstrip(BLANK))
+            self._open(token, (self._seen + piece).lstrip(BLANK_BYTES))
         elif self._free:
             self._phase = Phase.ANSWER
             self._seen = _beginning(self._seen + piece, self._opener)
-        elif self._phase is Phase.GAP and not piece.strip(BLANK):
+        elif self._phase is Phase.GAP and not piece.strip(BLANK_BYTES):
             self._seen += piece
         else:
             self._phase = Phase.ANSWER

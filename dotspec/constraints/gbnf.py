@@ -33,13 +33,13 @@ class Tokens:
 class Group:
     """A rule, a parenthesis or a repeat. A reference to a rule is its group, so the graph may have cycles."""
 
-    options: list[list["Item"]] = field(default_factory=list)
+    options: list[list["Symbol"]] = field(default_factory=list)
     least: int = 1
     most: int | None = 1
 
 
-Item = str | Chars | Tokens | Group
-Alternatives = list[list[Item]]
+Symbol = str | Chars | Tokens | Group
+Alternatives = list[list[Symbol]]
 
 _TOKEN = re.compile(
     r"""\s+ | \#[^\r\n]*
@@ -122,7 +122,7 @@ class _GbnfReader:
                 options[-1].append(self._item(token.lastgroup, token[0]))
         return [_gathered(option) for option in options]
 
-    def _item(self, kind: str | None, text: str) -> Item:
+    def _item(self, kind: str | None, text: str) -> Symbol:
         match kind:
             case "name":
                 return self._rules.setdefault(text, Group())
@@ -139,7 +139,7 @@ class _GbnfReader:
                 return self._whole_token(text)
         raise self._error(f"{text!r} is not closed" if text in "\"'[" else f"did not expect {text!r:.40}")
 
-    def _chars(self, inside: str) -> Item:
+    def _chars(self, inside: str) -> Symbol:
         self._budget.spend(ITEMS, len(inside) // 2)
         ranges: list[tuple[int, int]] = []
         for shorthand, low, high in _MEMBER.findall(inside.removeprefix("^")):
@@ -221,11 +221,11 @@ def _tails(options: Alternatives, rule: Group, named: set[Group]) -> Walk[tuple[
     return loops, ends
 
 
-def _gathered(items: list[Item]) -> list[Item]:
+def _gathered(items: list[Symbol]) -> list[Symbol]:
     """Write `x? x? x?` as `x{0,3}`. Older grammars count in that way, which costs the square of the count."""
     if len(items) < 2:
         return items
-    row: list[Item] = []
+    row: list[Symbol] = []
     for item in items:
         match row[-1:], item:
             case [Group(options, 0, int(most))], Group(same, 0, 1) if options == same:

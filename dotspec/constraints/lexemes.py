@@ -15,7 +15,7 @@ from functools import cache
 from itertools import groupby, pairwise
 
 from dotspec.constraints.budget import Walk, run
-from dotspec.constraints.gbnf import Chars, Group, Item, Tokens
+from dotspec.constraints.gbnf import Chars, Group, Symbol, Tokens
 
 _MAX_STEPS = 600_000  # of the search; past it, every character is a lexeme
 
@@ -38,7 +38,7 @@ def to_lark(root: Group) -> tuple[str, bool]:
 
 def _may_have_dead_end(groups: list[Group]) -> bool:
     """Groups come before those in them, so a few passes from the back find nearly all that can end."""
-    stuck: set[Item] = {*groups, Chars(())}
+    stuck: set[Symbol] = {*groups, Chars(())}
     for _ in range(8):
         for group in reversed(groups):
             if group in stuck and (not group.least or any(stuck.isdisjoint(option) for option in group.options)):
@@ -56,13 +56,13 @@ def _find_regular(group: Group, regular: dict[Group, bool]) -> Walk[None]:
     regular[group] = all(_is_regular(item, regular) for item in items)
 
 
-def _is_regular(item: Item, regular: dict[Group, bool]) -> bool:
+def _is_regular(item: Symbol, regular: dict[Group, bool]) -> bool:
     return regular[item] if isinstance(item, Group) else not isinstance(item, Tokens)
 
 
-def _with_runs(items: list[Item], regular: dict[Group, bool]) -> list[Item]:
+def _with_runs(items: list[Symbol], regular: dict[Group, bool]) -> list[Symbol]:
     """The items, with regular neighbours in one group."""
-    row: list[Item] = []
+    row: list[Symbol] = []
     for is_regular, neighbours in groupby(items, lambda item: _is_regular(item, regular)):
         part = list(neighbours)
         if is_regular and len(part) > 1:
@@ -85,7 +85,7 @@ class _Search:
     """
 
     def __init__(self, root: Group, regular: dict[Group, bool]) -> None:
-        self.split: set[Item] = set()
+        self.split: set[Symbol] = set()
         self.whole = True  # False: every lexeme is split
         self._root = root
         self._regular = regular
@@ -93,14 +93,14 @@ class _Search:
         self._first_bytes = cache(_first_bytes)
         self._blurred = cache(_blurred)
 
-    def is_lexeme(self, item: Item) -> bool:
+    def is_lexeme(self, item: Symbol) -> bool:
         if isinstance(item, (Chars, Tokens)) or (isinstance(item, str) and len(item) < 2):
             return True
         return self.whole and _is_regular(item, self._regular) and item not in self.split
 
-    def greedy_lexemes(self) -> set[Item]:
+    def greedy_lexemes(self) -> set[Symbol]:
         self._build()
-        greedy: set[Item] = set()
+        greedy: set[Symbol] = set()
         todo = [frozenset([0])]
         seen = set()
         while todo:
@@ -119,11 +119,11 @@ class _Search:
     def _build(self) -> None:
         """States are numbers. 0 is the start, and 1 the end."""
         self._count = 2
-        self._owners: dict[int, Item] = {}  # the lexeme that a state is in; those between lexemes have none
+        self._owners: dict[int, Symbol] = {}  # the lexeme that a state is in; those between lexemes have none
         self._moves: dict[int, list[int]] = defaultdict(list)  # on no input
         self._reads: dict[int, tuple[int, int]] = {}  # a set of first bytes, as bits, and the next state
-        shared: dict[Item, tuple[int, int]] = {}
-        todo: list[tuple[Item, int, int, Item | None]] = [(self._root, 0, 1, None)]
+        shared: dict[Symbol, tuple[int, int]] = {}
+        todo: list[tuple[Symbol, int, int, Symbol | None]] = [(self._root, 0, 1, None)]
         while todo:
             item, before, after, owner = todo.pop()
             if owner is None and self.is_lexeme(item):
@@ -149,7 +149,7 @@ class _Search:
                 places = pairwise([start, *self._states(len(leaves) - 1, owner), end])
                 self._reads |= {a: (self._first_bytes(leaf), b) for leaf, (a, b) in zip(leaves, places, strict=True)}
 
-    def _states(self, count: int, owner: Item | None) -> range:
+    def _states(self, count: int, owner: Symbol | None) -> range:
         self._step(count)
         self._count += count
         states = range(self._count - count, self._count)
@@ -195,7 +195,7 @@ class _Search:
             raise _TooLong
 
 
-def _blurred(item: Item) -> Item:
+def _blurred(item: Symbol) -> Symbol:
     """In place of a long list of words, all that can be spelled with their letters."""
     if not isinstance(item, Group) or len(item.options) < 2000:
         return item
@@ -207,7 +207,7 @@ def _blurred(item: Item) -> Item:
     return Group([[first, Group([[rest]], 0, None)]], item.least, item.most)
 
 
-def _first_bytes(leaf: Item) -> int:
+def _first_bytes(leaf: Symbol) -> int:
     if not isinstance(leaf, (str, Chars)):
         return 2**256 - 1  # a token may begin with any
     bits = 0
@@ -222,7 +222,7 @@ def _written(root: Group, search: _Search) -> str:
     names: dict[tuple[Group, bool], str] = {}
     todo: list[tuple[Group, bool]] = []
 
-    def spelled(item: Item, in_lexeme: bool) -> str:
+    def spelled(item: Symbol, in_lexeme: bool) -> str:
         in_lexeme = in_lexeme or search.is_lexeme(item)
         match item:
             case str():

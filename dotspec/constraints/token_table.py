@@ -11,7 +11,7 @@ from dotspec.chat.scanner import WHITESPACE
 from dotspec.constraints.grammars import import_llguidance
 from dotspec.tokenizer import Tokenizer
 
-BLANK = WHITESPACE.encode()
+BLANK_BYTES = WHITESPACE.encode()
 
 
 def token_table(tokenizer: Tokenizer) -> "TokenTable":
@@ -24,8 +24,8 @@ class TokenTable:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = weakref.proxy(tokenizer)  # a strong reference would keep its entry in _TABLES for ever
         self._pieces = pieces = [tokenizer.piece(token) for token in range(len(tokenizer))]
-        self.blank_first = [token for token, piece in enumerate(pieces) if piece and piece[0] in BLANK]
-        self._blanks = [token for token in self.blank_first if not pieces[token].strip(BLANK)]
+        self.blank_first = [token for token, piece in enumerate(pieces) if piece and piece[0] in BLANK_BYTES]
+        self._blanks = [token for token in self.blank_first if not pieces[token].strip(BLANK_BYTES)]
         self.first_bytes = cache(self._first_bytes)
         self.spelling = cache(self._spelling)
         self.completing = cache(self._completing)
@@ -59,7 +59,7 @@ class TokenTable:
         return [
             token
             for token, piece in enumerate(self._pieces)
-            if piece and (rest.startswith(piece) or piece.rstrip(BLANK) == rest)
+            if piece and (rest.startswith(piece) or piece.rstrip(BLANK_BYTES) == rest)
         ]
 
     def _completing(self, seen: bytes, marker: bytes) -> list[int]:
@@ -68,7 +68,7 @@ class TokenTable:
 
     def _overshooting(self, seen: bytes, marker: bytes, trim: bool) -> list[int]:
         """Those of them that add text which would be part of the answer."""
-        ignored = BLANK if trim else b""
+        ignored = BLANK_BYTES if trim else b""
         tokens = self.completing(seen, marker)
         return [token for token in tokens if (seen + self._pieces[token]).partition(marker)[2].strip(ignored)]
 

@@ -24,7 +24,7 @@ from dotspec.options import Options
 from dotspec.results import Completion
 from dotspec.tokenizer import Tokenizer
 
-MAX_SECONDS = 5.0  # for one answer or call
+MAX_CHECK_SECONDS = 5.0  # for one answer or call
 _MOST_IDLE = 4  # helpers that are kept; each holds about 40 MB
 # `jsonschema` imports rfc3987_syntax where it is installed, which takes seconds and is not used.
 _PROGRAM = """
@@ -105,7 +105,7 @@ def _as_json(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else repr(value)
 
 
-class _Helper:
+class _HelperProcess:
     def __init__(self) -> None:
         command = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
         pipe = subprocess.PIPE
@@ -121,7 +121,7 @@ class _Helper:
     def ask(self, schema: str, text: str) -> str:
         """The answer's line, or "" if the process has ended."""
         with contextlib.suppress(OSError):
-            print(json.dumps([schema, text, MAX_SECONDS]), file=self.process.stdin, flush=True)
+            print(json.dumps([schema, text, MAX_CHECK_SECONDS]), file=self.process.stdin, flush=True)
         return self.process.stdout.readline()
 
     def close(self) -> None:
@@ -129,11 +129,11 @@ class _Helper:
             self.process.kill()
 
 
-class _Helpers:
+class _HelperPool:
     """A slow check holds up no other, which starts a helper of its own. They start one at a time, so few do."""
 
     def __init__(self) -> None:
-        self._idle: list[_Helper] = []
+        self._idle: list[_HelperProcess] = []
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -151,7 +151,7 @@ class _Helpers:
             else:  # also on Ctrl-C, when its answer is still to come
                 helper.close()
         if not answer:
-            return "unchecked", f"that is past the limit of {MAX_SECONDS:g} seconds, or of memory"
+            return "unchecked", f"that is past the limit of {MAX_CHECK_SECONDS:g} seconds, or of memory"
         verdict, reason = json.loads(answer)
         return verdict, reason
 
@@ -159,17 +159,17 @@ class _Helpers:
         while self._idle:
             self._idle.pop().close()
 
-    def _take(self) -> _Helper:
+    def _take(self) -> _HelperProcess:
         with self._taking:
             while self._idle:
                 helper = self._idle.pop()
                 if helper.process.poll() is None:  # to a forked child, its parent's helpers count as ended
                     return helper
                 helper.close()
-            return _Helper()
+            return _HelperProcess()
 
 
-_helpers = _Helpers()
+_helpers = _HelperPool()
 atexit.register(_helpers.close)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.renew_lock)

@@ -15,7 +15,6 @@ from dotspec import __version__
 from dotspec.engine import Engine
 from dotspec.errors import DotspecError
 from dotspec.server.body import Json
-from dotspec.server.calls import Body
 from dotspec.server.errors import ApiError, explain
 from dotspec.server.exchange import Exchange
 from dotspec.server.guards import OriginGuard, clean_origins, key_check
@@ -23,6 +22,7 @@ from dotspec.server.limits import DEFAULT_LIMITS, Limits
 from dotspec.server.log import RequestLog
 from dotspec.server.protocols import completions, messages, responses, tokens
 from dotspec.server.replies import Responder
+from dotspec.server.requests import Body
 from dotspec.server.service import Service
 
 POSTS: dict[str, tuple[type[Body], type[Responder] | None]] = {

@@ -1,4 +1,4 @@
-"""A call's choices as the engine's streams, and their chunks as one stream. The `n` of a prompt are neighbours."""
+"""A request's choices as the engine's streams, and their chunks as one stream."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -7,16 +7,16 @@ from typing import Any
 from dotspec.engine import Engine
 from dotspec.errors import ModelError, RequestError
 from dotspec.results import Chunk
-from dotspec.server.calls import Call
+from dotspec.server.requests import Generation
 
 
-def open_choice(engine: Engine, call: Call, index: int) -> Any:
+def open_choice(engine: Engine, generation: Generation, index: int) -> Any:
     """Render, tokenize and check a prompt. Nothing runs until the stream is read."""
-    options = dict(call.options)
+    options = dict(generation.options)
     if type(options.get("seed")) is int:
-        options["seed"] += index % call.n
+        options["seed"] += index % generation.n
     try:
-        return engine.astream(call.prompts[index // call.n], **options)
+        return engine.astream(generation.prompts[index // generation.n], **options)
     except ModelError as error:  # the request asks for what this model lacks, such as an MTP head
         raise RequestError(str(error)) from None
 

@@ -19,12 +19,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from dotspec.server.body import Json, read_body
-from dotspec.server.calls import Body
 from dotspec.server.choices import merged, open_choice
 from dotspec.server.errors import ApiError, explain
 from dotspec.server.limits import Ticket
 from dotspec.server.log import HUNG_UP, log_entry
 from dotspec.server.replies import Events, Responder
+from dotspec.server.requests import Body
 from dotspec.server.service import Service
 from dotspec.server.threads import RequestThreads
 
@@ -36,7 +36,7 @@ _COMPILED = ("json_schema", "regex", "grammar", "tools")  # however short, these
 
 
 class Exchange(Response):
-    """With a `responder`, the request makes a `call()` for the engine. Without, it has an `answer(service)` itself."""
+    """With a `responder`, the request gives the engine a `generation()`. Without, it has its own `answer()`."""
 
     def __init__(self, service: Service, request: type[Body], responder: type[Responder] | None) -> None:
         super().__init__()
@@ -97,14 +97,14 @@ class Exchange(Response):
         body: Any = await prepare(self._request_type.read, data)
         if self._responder_type is None:
             return await self._send_whole(await prepare(body.answer, service))
-        call = await prepare(service.call_for, body)
-        self._threads.is_heavy |= any(call.options.get(name) for name in _COMPILED)
-        count = len(call.prompts) * call.n
+        generation = await prepare(service.generation_for, body)
+        self._threads.is_heavy |= any(generation.options.get(name) for name in _COMPILED)
+        count = generation.choice_count
         service.queue.admit(self._ticket, count)
-        streams = [await prepare(open_choice, service.engine, call, index) for index in range(count)]
-        responder = await prepare(self._responder_type, body, call, service)
+        streams = [await prepare(open_choice, service.engine, generation, index) for index in range(count)]
+        responder = await prepare(self._responder_type, body, generation, service)
         self._entry.choices = responder.choices
-        async with aclosing(merged(streams, call.n)) as chunks:
+        async with aclosing(merged(streams, generation.n)) as chunks:
             if body.stream:
                 return await self._send_stream(responder, chunks)
             async for index, chunk in chunks:

@@ -15,7 +15,7 @@ BODY_BYTES_A_TOKEN = 64  # of the context; JSON takes six bytes for a character 
 BODY_SILENCE_SECONDS = 60.0
 MAX_VALUES = 1 << 21  # in a body's JSON, counted by its commas and brackets; each takes up to 100 bytes once parsed
 MAX_NESTING = 64  # levels of JSON
-MAX_STOPS = 64
+MAX_REQUEST_STOPS = 64
 MAX_ALTERNATIVES = 20  # log-probabilities beside each token's own, as at OpenAI
 MAX_LOGPROBS = 1 << 20  # in one piece of JSON, alternatives included; each takes about 400 bytes on its way there
 

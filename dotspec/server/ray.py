@@ -3,6 +3,7 @@
 Each replica loads its own engine and runs the app of `create_app`. Ray does the rest: placing, routing and restarts.
 """
 
+import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -28,6 +29,7 @@ def deployment(
     """An application for `ray.serve.run`. Each replica reserves `threads` CPUs, and must be able to open `model`."""
     if not find_spec("ray"):
         raise dotspec.DotspecError("Replicas need the ray extra: pip install 'dotspec[ray]'.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # or a Ray that starts from here may report to its makers
     from ray import serve
 
     def build_app() -> Any:  # runs in each replica

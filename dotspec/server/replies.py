@@ -15,8 +15,8 @@ from sse_starlette import ServerSentEvent
 
 from dotspec.results import Chunk, Stats
 from dotspec.server.body import Json
-from dotspec.server.calls import Call
 from dotspec.server.errors import ApiError
+from dotspec.server.requests import Generation
 from dotspec.server.service import Service
 
 Events = Iterator[ServerSentEvent]
@@ -45,12 +45,12 @@ class Choice:
 class Responder(ABC):
     """Only `add`, `events`, `ping` and `failure` run on the event loop. The rest may take their time."""
 
-    def __init__(self, body: Any, call: Call, service: Service) -> None:
+    def __init__(self, body: Any, generation: Generation, service: Service) -> None:
         self.body = body
-        self.call = call
+        self.generation = generation
         self.model = service.name
         self.tokenizer = service.engine.tokenizer
-        self.choices = [Choice() for _ in range(len(call.prompts) * call.n)]  # those of a prompt are neighbours
+        self.choices = [Choice() for _ in range(generation.choice_count)]
 
     def add(self, index: int, chunk: Chunk) -> None:
         choice = self.choices[index]
@@ -92,8 +92,8 @@ class OutputBlock:
 class BlockResponder(Responder):
     """For protocols whose one choice is a list of blocks, each of which begins, grows and ends before the next."""
 
-    def __init__(self, body: Any, call: Call, service: Service) -> None:
-        super().__init__(body, call, service)
+    def __init__(self, body: Any, generation: Generation, service: Service) -> None:
+        super().__init__(body, generation, service)
         self.blocks: list[OutputBlock] = []
         self._open: OutputBlock | None = None
         self._pieces: dict[str, list[str]] = {}  # of each call's arguments, by its id
@@ -106,11 +106,11 @@ class BlockResponder(Responder):
         for delta in chunk.call_deltas:
             self._pieces.setdefault(delta.id, []).append(delta.arguments)
         for call in chunk.tool_calls:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            arguments = call["function"]["arguments"]
             pieces = next((each for each in self._pieces.values() if "".join(each) == arguments), [arguments])
             yield from self._close()
             for piece in filter(None, pieces):
-                yield from self._write("call", piece, name)
+                yield from self._write("call", piece, call["function"]["name"])
         if chunk.finish_reason:
             yield from self._close()
 

@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from dotspec.engine import Engine
-from dotspec.server.calls import Call
 from dotspec.server.limits import BODY_BYTES_A_TOKEN, LEAST_BODY_BYTES, Limits, Queue
 from dotspec.server.metrics import Metrics
+from dotspec.server.requests import Generation
 
 DEFAULT_TEMPERATURE = 1.0  # the protocols'; the library's is 0
 HEAVY_AT_ONCE = 4
@@ -29,19 +29,19 @@ class Service:
         self.turns = asyncio.Semaphore(HEAVY_AT_ONCE)
         self._recommended = recommended
 
-    def call_for(self, body: Any) -> Call:
-        """The request's call, with the defaults for what it leaves out, and the options that no client may set."""
-        call = body.call()
+    def generation_for(self, body: Any) -> Generation:
+        """With the defaults for what the request leaves out, and the options that no client may set."""
+        generation = body.generation()
         defaults: dict[str, Any] = {"temperature": DEFAULT_TEMPERATURE, "cache_salt": _user(body)}
         if self._recommended:
-            first = call.prompts[0]
+            first = generation.prompts[0]
             messages = first if isinstance(first, list) and first and isinstance(first[0], dict) else None
-            defaults |= self.engine.default_options(messages, **call.options)
-        if defaults.get("stop") and isinstance(own := call.options.get("stop"), str | list):
-            call.options["stop"] = [*defaults["stop"], *([own] if isinstance(own, str) else own)]
+            defaults |= self.engine.default_options(messages, **generation.options)
+        if defaults.get("stop") and isinstance(own := generation.options.get("stop"), str | list):
+            generation.options["stop"] = [*defaults["stop"], *([own] if isinstance(own, str) else own)]
         # Reuse to the token would let `cached_tokens` spell out another client's prompt, one guess at a time.
-        call.options = defaults | call.options | {"max_prompt_tokens": self.context, "cache_reuse": "block"}
-        return call
+        generation.options = defaults | generation.options | {"max_prompt_tokens": self.context, "cache_reuse": "block"}
+        return generation
 
 
 def _user(body: Any) -> str | None:

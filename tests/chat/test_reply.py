@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dotspec.chat import Reply, ReplyForm
 from dotspec.chat.calls import CallRules
-from dotspec.chat.reply import THINKING_MARKERS
+from dotspec.chat.reply_form import THINKING_MARKERS
 from dotspec.chat.tools import QWEN_JSON
 from dotspec.errors import RequestError
 from dotspec.tokenizer import Tokenizer

@@ -130,7 +130,7 @@ def test_a_bad_template_blocks_only_chat_and_can_be_overridden(source, reason):
 def test_templates_are_confined(source, reason, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_LENGTH", 1000)
     if reason == "seconds":
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.01)
+        monkeypatch.setattr(sandbox, "MAX_RENDER_SECONDS", 0.01)
     with pytest.raises(RequestError, match=reason):
         render(source)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dotspec.chat import ReplyForm
 from dotspec.chat.calls import CallRules
-from dotspec.chat.reply import THINKING_MARKERS
+from dotspec.chat.reply_form import THINKING_MARKERS
 from dotspec.chat.tools import FORMS, GEMMA, GLM, HARMONY, KIMI, LFM, LLAMA, MINICPM, MISTRAL, QWEN_JSON, QWEN_XML
 from tests.chat.writing import WRITERS, Q, calls_in, dump, read, write, xml
 

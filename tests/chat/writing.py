@@ -11,7 +11,6 @@ Q = '<|"|>'
 CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEPARATOR = (
     f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
 )
-BY_NAME = {form.name: form for form in forms.FORMS}
 
 
 def dump(value):

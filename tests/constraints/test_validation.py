@@ -211,7 +211,7 @@ def test_a_forked_child_starts_a_helper_of_its_own():
 
 
 def test_a_check_that_takes_too_long_is_an_error(monkeypatch):
-    monkeypatch.setattr(validation, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(validation, "MAX_CHECK_SECONDS", 0.2)
     with pytest.raises(SchemaError, match=r"cannot be checked.*0\.2 seconds"):
         check_answer(*BACKTRACKING)
     monkeypatch.undo()
@@ -239,9 +239,11 @@ def test_slow_checks_of_async_streams_fill_no_pool(monkeypatch):
 
 
 def test_a_slow_check_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(validation, "MAX_SECONDS", 300)
-    asked, ask = [], validation._Helper.ask
-    monkeypatch.setattr(validation._Helper, "ask", lambda helper, *given: asked.append(helper) or ask(helper, *given))
+    monkeypatch.setattr(validation, "MAX_CHECK_SECONDS", 300)
+    asked, ask = [], validation._HelperProcess.ask
+    monkeypatch.setattr(
+        validation._HelperProcess, "ask", lambda helper, *given: asked.append(helper) or ask(helper, *given)
+    )
     slow = threading.Thread(target=pytest.raises, args=(SchemaError, check_answer, *BACKTRACKING))
     slow.start()
     while not asked:

@@ -1,1 +1,1 @@
-"""A module for each protocol: the model of its request, which makes a `Call`, and the `Responder` that answers it."""
+"""A module for each protocol: its request's model, which makes a `Generation`, and the `Responder` for it."""

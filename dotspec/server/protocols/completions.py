@@ -11,23 +11,23 @@ from sse_starlette import ServerSentEvent
 
 from dotspec.results import Chunk, TokenLogprob
 from dotspec.server.body import Json
-from dotspec.server.calls import (
+from dotspec.server.errors import ApiError
+from dotspec.server.limits import MAX_LOGPROBS
+from dotspec.server.protocols.figures import Speller, timings, usage
+from dotspec.server.replies import Events, Responder, event, new_id
+from dotspec.server.requests import (
     CHAT_OPTIONS,
     OPTIONS,
-    Alternatives,
+    AlternativeCount,
     Body,
     BodyPart,
-    Call,
+    Generation,
     Ignored,
     Many,
     TokenCount,
     or_text,
     unsupported,
 )
-from dotspec.server.errors import ApiError
-from dotspec.server.limits import MAX_LOGPROBS
-from dotspec.server.protocols.figures import Speller, timings, usage
-from dotspec.server.replies import Events, Responder, event, new_id
 from dotspec.server.service import Service
 
 Salt = Annotated[Any, Field(description="Stands in for cache_salt.")]
@@ -76,7 +76,7 @@ class ChoicesBody(OpenAiBody):
     function_call: Literal["none", "auto"] = "none"
     cache_prompt: Literal[True] = True
 
-    def _call(self, prompts: list[Any], **translated: Any) -> Call:
+    def _generation(self, prompts: list[Any], **translated: Any) -> Generation:
         for name, value in (self.stream_options.model_extra or {}).items():
             if value is not False:
                 raise unsupported(f"stream_options.{name}")
@@ -87,7 +87,7 @@ class ChoicesBody(OpenAiBody):
         if isinstance(prediction, Prediction):
             prediction = "".join(part.text for part in prediction.content)
         translated |= {"max_tokens": self.max_completion_tokens, "json_schema": schema, "prediction": prediction}
-        return Call(prompts, self.options(**translated), self.n)
+        return Generation(prompts, self.options(**translated), self.n)
 
 
 def format_schema(given: Json, name: str) -> Json | None:
@@ -110,13 +110,13 @@ class ChatRequest(ChoicesBody):
 
     messages: Many[Json] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: AlternativeCount = 0
     echo: Literal[False] = False
 
-    def call(self) -> Call:
+    def generation(self) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        return self._call([self.messages], logprobs=self.top_logprobs if self.logprobs else None)
+        return self._generation([self.messages], logprobs=self.top_logprobs if self.logprobs else None)
 
 
 class TextRequest(ChoicesBody):
@@ -125,21 +125,21 @@ class TextRequest(ChoicesBody):
     passed_on = OPTIONS
 
     prompt: str | Many[StrictInt] | Many[str | Many[StrictInt]] = Field(examples=["Once upon a time"])
-    logprobs: Alternatives | None = None
+    logprobs: AlternativeCount | None = None
     echo: bool = False
 
-    def call(self) -> Call:
+    def generation(self) -> Generation:
         prompt = self.prompt
         prompts: Any = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
-        return self._call(prompts, logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
+        return self._generation(prompts, logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
 
 
 class ChoicesResponder(Responder):
     id_prefix: str
     objects: tuple[str, str]  # what a whole reply is called, and an event
 
-    def __init__(self, body: ChoicesBody, call: Call, service: Service) -> None:
-        super().__init__(body, call, service)
+    def __init__(self, body: ChoicesBody, generation: Generation, service: Service) -> None:
+        super().__init__(body, generation, service)
         self._heading = {
             "id": new_id(self.id_prefix),
             "object": self.objects[body.stream],
@@ -179,11 +179,11 @@ class ChoicesResponder(Responder):
         return self._with_totals([self._element(i, choice.chunks) for i, choice in enumerate(self.choices)])
 
     def _with_totals(self, elements: list[Json]) -> Json:
-        totals = {"usage": usage(self.choices, self.call.n), "timings": timings(self.choices)}
+        totals = {"usage": usage(self.choices, self.generation.n), "timings": timings(self.choices)}
         return self._heading | {"choices": elements} | totals
 
     def _hold_logprobs(self, tokens: int) -> None:
-        self._logprobs_held += tokens * (1 + self.call.options["logprobs"])
+        self._logprobs_held += tokens * (1 + self.generation.options["logprobs"])
         if self._logprobs_held > MAX_LOGPROBS:
             message = f"A reply may hold {MAX_LOGPROBS:,} logprobs, alternatives included. Split the request."
             raise ApiError(message, param="logprobs")
@@ -191,7 +191,7 @@ class ChoicesResponder(Responder):
     def _element(self, index: int, chunks: list[Chunk]) -> Json:
         """An element of `choices`, for one chunk or for all."""
         element = {"index": index, **self._content(index, chunks), "finish_reason": chunks[-1].finish_reason}
-        if self.call.options.get("trace"):
+        if self.generation.options.get("trace"):
             element["trace"] = [self._spellers[index].round(chunk) for chunk in chunks]
         self._begun.add(index)
         return element
@@ -223,22 +223,22 @@ class TextResponder(ChoicesResponder):
     id_prefix = "cmpl-"
     objects = "text_completion", "text_completion"
 
-    def __init__(self, body: TextRequest, call: Call, service: Service) -> None:
-        super().__init__(body, call, service)
+    def __init__(self, body: TextRequest, generation: Generation, service: Service) -> None:
+        super().__init__(body, generation, service)
         self._echoes: list[tuple[str, list[int]]] = []  # each prompt's text and tokens
-        for prompt in call.prompts if body.echo else ():
+        for prompt in generation.prompts if body.echo else ():
             given_as_text = isinstance(prompt, str)
             tokens = self.tokenizer.prompt(prompt) if given_as_text else prompt
             self._echoes.append((prompt if given_as_text else Speller(self.tokenizer).text(tokens), tokens))
             if body.logprobs is not None:
-                self._hold_logprobs(len(tokens) * call.n)
+                self._hold_logprobs(len(tokens) * generation.n)
 
     def _content(self, index: int, chunks: list[Chunk]) -> Json:
         text = "".join(chunk.text for chunk in chunks)
         speller = self._spellers[index]
         entries: list[TokenLogprob | int] = [entry for chunk in chunks for entry in chunk.logprobs or ()]
         if self._echoes and index not in self._begun:
-            echo, tokens = self._echoes[index // self.call.n]
+            echo, tokens = self._echoes[index // self.generation.n]
             text = echo + text
             entries = [tokens[0], *(chunks[0].prompt_logprobs or ()), *entries]
             speller.offset = len(echo) - len(Speller(self.tokenizer).text(tokens))  # a BOS is not in the text

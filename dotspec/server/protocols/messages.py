@@ -12,11 +12,15 @@ from sse_starlette import ServerSentEvent
 from dotspec.chat.messages import ORIGIN, made_text, present
 from dotspec.results import Chunk
 from dotspec.server.body import Json
-from dotspec.server.calls import (
+from dotspec.server.errors import ApiError
+from dotspec.server.protocols.completions import format_schema
+from dotspec.server.protocols.tokens import rendered
+from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, new_id
+from dotspec.server.requests import (
     CHAT_OPTIONS,
     Body,
     BodyPart,
-    Call,
+    Generation,
     Ignored,
     Many,
     Settings,
@@ -24,10 +28,6 @@ from dotspec.server.calls import (
     or_text,
     past_call,
 )
-from dotspec.server.errors import ApiError
-from dotspec.server.protocols.completions import format_schema
-from dotspec.server.protocols.tokens import rendered
-from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, new_id
 from dotspec.server.service import Service
 
 SIGNATURE = "unsigned"  # clients send thinking back only if it has one
@@ -119,7 +119,7 @@ class MessagesRequest(Body):
     inference_geo: Ignored = None
     diagnostics: Ignored = None
 
-    def call(self) -> Call:
+    def generation(self) -> Generation:
         system = "\n\n".join(block.text for block in self.system if not block.text.startswith(_BILLING))
         messages = [{"role": "system", "content": system}] if system else []
         for i, message in enumerate(self.messages):
@@ -141,20 +141,20 @@ class MessagesRequest(Body):
             json_schema=format_schema(shape, "output_config.format") if shape else None,
         )
         continued = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
-        return Call([messages], {"continue_final_message": continued} | options)
+        return Generation([messages], {"continue_final_message": continued} | options)
 
 
 class CountRequest(MessagesRequest):
     """Counts the tokens of the prompt that /v1/messages would read."""
 
     def answer(self, service: Service) -> Json:
-        call = self.call()
-        return {"input_tokens": len(rendered(service, call.prompts[0], call.options))}
+        generation = self.generation()
+        return {"input_tokens": len(rendered(service, generation.prompts[0], generation.options))}
 
 
 class MessagesResponder(BlockResponder):
-    def __init__(self, body: MessagesRequest, call: Call, service: Service) -> None:
-        super().__init__(body, call, service)
+    def __init__(self, body: MessagesRequest, generation: Generation, service: Service) -> None:
+        super().__init__(body, generation, service)
         self._service = service
         self._stop_string: str | None = None
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
@@ -164,7 +164,7 @@ class MessagesResponder(BlockResponder):
         self._stop_string = chunk.stop_string
 
     def opening(self) -> Events:
-        prompt = rendered(self._service, self.call.prompts[0], self.call.options)
+        prompt = rendered(self._service, self.generation.prompts[0], self.generation.options)
         usage = {"input_tokens": len(prompt), "output_tokens": 0}  # the last event tells how many were cached
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=self._message | empty)

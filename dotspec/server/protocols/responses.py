@@ -17,10 +17,13 @@ from sse_starlette import ServerSentEvent
 
 from dotspec.chat.messages import ORIGIN, present
 from dotspec.server.body import Json
-from dotspec.server.calls import (
+from dotspec.server.errors import ApiError
+from dotspec.server.protocols.completions import OpenAiBody, format_schema
+from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, new_id
+from dotspec.server.requests import (
     CHAT_OPTIONS,
     BodyPart,
-    Call,
+    Generation,
     Ignored,
     Many,
     Settings,
@@ -30,9 +33,6 @@ from dotspec.server.calls import (
     past_call,
     unsupported,
 )
-from dotspec.server.errors import ApiError
-from dotspec.server.protocols.completions import OpenAiBody, format_schema
-from dotspec.server.replies import BlockResponder, Events, OutputBlock, event, new_id
 from dotspec.server.service import Service
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -122,7 +122,7 @@ class ResponsesRequest(OpenAiBody):
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
 
-    def call(self) -> Call:
+    def generation(self) -> Generation:
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include: message.output_text.logprobs")
         choice: Any = self.tool_choice
@@ -139,7 +139,7 @@ class ResponsesRequest(OpenAiBody):
             reasoning_effort=self.reasoning.effort,
             json_schema=format_schema(self.text.format, "text.format"),
         )
-        return Call([self._messages()], options)
+        return Generation([self._messages()], options)
 
     def functions(self) -> Iterator[Function]:
         for tool in self.tools:
@@ -195,8 +195,8 @@ def _full_name(namespace: str | None, name: str) -> str:
 
 
 class ResponsesResponder(BlockResponder):
-    def __init__(self, body: ResponsesRequest, call: Call, service: Service) -> None:
-        super().__init__(body, call, service)
+    def __init__(self, body: ResponsesRequest, generation: Generation, service: Service) -> None:
+        super().__init__(body, generation, service)
         self._functions = {function.full_name: function for function in body.functions()}
         self._numbers = itertools.count()
         self._response: Json = {
@@ -213,7 +213,7 @@ class ResponsesResponder(BlockResponder):
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "parallel_tool_calls": body.parallel_tool_calls,
-            "temperature": call.options["temperature"],
+            "temperature": generation.options["temperature"],
             "tools": [],
             "tool_choice": "auto",
         } | body.model_dump(include={"tools", "tool_choice", "metadata"}, exclude_unset=True)

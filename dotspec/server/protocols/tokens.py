@@ -4,8 +4,8 @@ from pydantic import Field, StrictInt
 
 from dotspec.chat import KEYWORDS
 from dotspec.server.body import Json
-from dotspec.server.calls import Body, Many
 from dotspec.server.errors import ApiError
+from dotspec.server.requests import Body, Many
 from dotspec.server.service import Service
 
 PROMPTS_COUNTED = 4  # clients count a text to learn how much to cut, so it may be this many times the prompt limit

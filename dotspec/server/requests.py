@@ -18,7 +18,7 @@ from dotspec.chat.messages import present
 from dotspec.options import Options
 from dotspec.server.body import Json, parse_body
 from dotspec.server.errors import ApiError
-from dotspec.server.limits import MAX_ALTERNATIVES, MAX_STOPS
+from dotspec.server.limits import MAX_ALTERNATIVES, MAX_REQUEST_STOPS
 
 _THE_SERVERS = {"max_prompt_tokens", "prompt_logprobs", "prompt_progress", "cache_reuse"}  # no client may set these
 OPTIONS = frozenset({field.name for field in dataclasses.fields(Options)} - _THE_SERVERS | {"repetition_penalty"})
@@ -28,16 +28,22 @@ _MINUS_ONE = {"seed": None, "top_k": 0, "max_tokens": sys.maxsize, "thinking_bud
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad items would make a million errors
-Alternatives = Annotated[StrictInt, Field(ge=0, le=MAX_ALTERNATIVES)]
+AlternativeCount = Annotated[StrictInt, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenCount = Annotated[StrictInt, Field(ge=-1)]
 Ignored = Annotated[Any, Field(description="Any value; no effect.")]
 
 
 @dataclasses.dataclass
-class Call:
+class Generation:
+    """What every protocol's request becomes."""
+
     prompts: list[Any]  # each a text, token ids, or messages in the chat protocol's shape
     options: Json  # keywords of `engine.astream`
-    n: int = 1  # choices for each prompt
+    n: int = 1  # choices for each prompt, which are neighbours
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.prompts) * self.n
 
 
 def or_text(wrap: Callable[[str], Json]) -> BeforeValidator:
@@ -95,8 +101,8 @@ class Body(BodyPart):
         options |= {name: meaning for name, meaning in _MINUS_ONE.items() if options.get(name) == -1}
         if options.get("tool_choice") == "none":  # so it does not matter what kinds they are
             options.pop("tools", None)
-        if isinstance(options.get("stop"), list) and len(options["stop"]) > MAX_STOPS:
-            raise ApiError(f"stop may hold at most {MAX_STOPS} strings.", param="stop")
+        if isinstance(options.get("stop"), list) and len(options["stop"]) > MAX_REQUEST_STOPS:
+            raise ApiError(f"stop may hold at most {MAX_REQUEST_STOPS} strings.", param="stop")
         if isinstance(variables := options.get("chat_template_kwargs"), dict):
             options["chat_template_kwargs"] = variables = present(variables)
             options["thinking"] = variables.pop("enable_thinking", options.get("thinking"))
