@@ -55,7 +55,7 @@ ROW_SAMPLES = 5
 ROW_CONTEXT = 64  # tokens before it
 
 
-class Run(NamedTuple):
+class TimedReply(NamedTuple):
     reply: Completion
     seconds: float  # of the whole call
 
@@ -83,7 +83,7 @@ def run_bench(
     drafters = available_drafters(engine.model, engine.draft_model)
     modes = ["plain", *drafters, "auto"] if len(drafters) > 1 else ["plain", *drafters]
 
-    runs: dict[str, dict[str, list[Run]]] = {mode: {key: [] for key in named} for mode in modes}
+    runs: dict[str, dict[str, list[TimedReply]]] = {mode: {key: [] for key in named} for mode in modes}
     turns = list(itertools.product(range(1 + repeats), named, modes))
     for done, (repeat, key, mode) in enumerate(turns):
         progress(done, len(turns) + 1)
@@ -120,29 +120,29 @@ def _named(prompts: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
     return dict(prompts)
 
 
-def _run(engine: Engine, prompt: str, mode: str, options: dict[str, Any]) -> Run:
+def _run(engine: Engine, prompt: str, mode: str, options: dict[str, Any]) -> TimedReply:
     options = options | ({"draft_tokens": 0} if mode == "plain" else {"drafter": mode})
     started = perf_counter()
     if "tokenizer.chat_template" in engine.model.weights.file.metadata:
         reply = engine.chat([{"role": "user", "content": prompt}], **options)
     else:
         reply = engine.generate(prompt, **options)
-    return Run(reply, perf_counter() - started)
+    return TimedReply(reply, perf_counter() - started)
 
 
-def _describe(runs: dict[str, list[Run]], plain: dict[str, list[Run]]) -> dict[str, Any]:
+def _describe(runs: dict[str, list[TimedReply]], plain: dict[str, list[TimedReply]]) -> dict[str, Any]:
     """One mode's figures over all prompts, and for each."""
     each = {key: _figures([runs[key]], [plain[key]]) for key in runs}
     return _figures(list(runs.values()), list(plain.values())) | {"prompts": each}
 
 
-def _figures(runs: list[list[Run]], plain: list[list[Run]]) -> dict[str, Any]:
+def _figures(runs: list[list[TimedReply]], plain: list[list[TimedReply]]) -> dict[str, Any]:
     """Both arguments hold each prompt's repeats."""
 
-    def total(measure: Callable[[Run], float], prompts: list[list[Run]] = runs) -> float:
+    def total(measure: Callable[[TimedReply], float], prompts: list[list[TimedReply]] = runs) -> float:
         return sum(statistics.median(map(measure, repeats)) for repeats in prompts)
 
-    def speed(prompts: list[list[Run]]) -> float | None:
+    def speed(prompts: list[list[TimedReply]]) -> float | None:
         decoded = total(lambda run: len(run.reply.tokens) - 1, prompts)  # the first token comes from the prompt's pass
         return _ratio(decoded, total(lambda run: run.reply.stats.decode_seconds, prompts))
 

@@ -1,6 +1,7 @@
 """Files of prompts, in the forms that people keep them."""
 
 import datetime
+import zipfile
 
 import openpyxl
 import pytest
@@ -42,7 +43,7 @@ def read(tmp_path, name, text, encoding="utf-8-sig"):
             "sharegpt",
             '{"conversations": [{"from": "human", "value": "One, two"}, {"from": "gpt", "value": "x"}]}\n"Zoë"',
         ),
-        ("a.txt", '{"url": "/v1/completions", "body": {"prompt": "One, two"}}\n{"prompt": "Zoë", "messages": []}'),
+        ("a.txt", '{"url": "/completions", "body": {"prompt": "One, two"}}\n{"prompt": "Zoë", "messages": []}'),
         ("a.tsv", "prompt\tnote\nOne, two\tx\nZoë\n"),
     ],
 )
@@ -61,6 +62,7 @@ def test_a_cell_keeps_its_quotes_and_lines(tmp_path):
     [
         ("a.json", "[]", "no prompts"),
         ("a.json", '["a",\n]', "line [12] column"),
+        ("a.json", '{"version": "1", "data": ["a"]}', 'a list under "data"'),
         ("a.json", '["a", 5]', "Prompt 2"),
         ("a.jsonl", '"a"\n\n\n{"prompt": \n', "line 4: It is not valid JSON"),
         ("a.jsonl", '"a"\n\n{"question": "b"}\n', 'line 3: .*"prompt"'),
@@ -162,6 +164,21 @@ def test_a_workbooks_cells_read_as_they_show(tmp_path):
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(RequestError, match="on 'data' and 'more'"):
         read_prompts(str(tmp_path / "a.xlsx"))
+
+
+def test_a_formula_gives_its_result_or_without_one_its_text(tmp_path):
+    book = openpyxl.Workbook()
+    for row in ["instruction", "input"], ["a"], ["=1+1"], [], ["b", '=""'], ["=) fine"]:
+        book.active.append(row)
+    book.save(tmp_path / "new.xlsx")
+    results = {b"<f>1+1</f><v />": b"<f>1+1</f><v>2</v>", b'><f>""</f>': b' t="str"><f>""</f>'}
+    with zipfile.ZipFile(tmp_path / "new.xlsx") as new, zipfile.ZipFile(tmp_path / "saved.xlsx", "w") as saved:
+        for name in new.namelist():
+            content = new.read(name).replace(b"<v></v>", b"<v />").replace(b"<v/>", b"<v />")
+            for formula, with_result in results.items():
+                content = content.replace(formula, with_result)
+            saved.writestr(name, content)
+    assert list(read_prompts(str(tmp_path / "saved.xlsx")).values()) == ["a", "2", "b", "=) fine"]
 
 
 @pytest.mark.parametrize(

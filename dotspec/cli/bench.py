@@ -9,13 +9,13 @@ from dotspec.cli import flags, session, terminal
 
 
 def bench(
-    model: flags.Model,
+    model: flags.ModelName,
     *,
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Your own: one on each line, or JSON.")] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="The length of each reply.")] = 96,
     repeats: Annotated[int, typer.Option(min=1, help="Time everything so many times, and take medians.")] = 1,
     retune: Annotated[bool, typer.Option("--retune", help="Tune the memory access again, first.")] = False,
-    as_json: flags.Json = False,
+    as_json: flags.AsJson = False,
     drafting: flags.Drafting,
     threads: flags.Threads = None,
     draft_tokens: flags.DraftTokens = None,

@@ -10,7 +10,7 @@ import typer
 
 from dotspec import inputs
 from dotspec.cli import flags, session, terminal
-from dotspec.cli.saved_chat import History, read_chat, without_system, write_chat
+from dotspec.cli.saved_chat import History, after_system, read_chat, write_chat
 from dotspec.errors import ContextError, DotspecError, RequestError
 from dotspec.results import Chunk
 
@@ -28,7 +28,7 @@ _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /u
 
 
 def chat(
-    model: flags.Model,
+    model: flags.ModelName,
     *,
     resume: Annotated[str | None, typer.Option(metavar="FILE", help="Go on with a chat that /save wrote.")] = None,
     recommended: flags.Recommended = None,
@@ -40,7 +40,7 @@ def chat(
     options = generation.options() | chatting.keywords()
     history = [] if resume is None else read_chat(resume)
     if chatting.system is not None:
-        history = chatting.opening() + without_system(history)
+        history = chatting.opening() + after_system(history)
     typed = bool(sys.stdin and sys.stdin.isatty())
     with session.load(model, **loading.arguments_for(options)) as engine:
         conversation = Conversation(engine, session.Defaults(engine, recommended), options, history, resume)
@@ -79,7 +79,7 @@ class Conversation:
         self.engine = engine
         self.defaults = defaults
         self.options = options
-        self.messages = without_system(history)  # all of them, which is what /save writes
+        self.messages = after_system(history)  # all of them, which is what /save writes
         self.system = history[: len(history) - len(self.messages)]
         self.start = 0  # of the messages that the model still reads
         self.file = file

@@ -31,17 +31,17 @@ _speculation = functools.partial(_flag, "Speculation")
 _sampling = functools.partial(_flag, "Sampling")
 _reply = functools.partial(_flag, "Reply")
 
-Model = Annotated[
+ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, hf:OWNER/REPO:QUANT, ollama:NAME:TAG, or fable.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 Recommended = Annotated[
     bool | None, _sampling("Use the model's own settings, as by default.", "--recommended/--no-recommended")
 ]
 
 Threads = Annotated[int | None, _loading("By default, one for each core.")]
-Backend = Annotated[str | None, _loading("numpy is slow, and compiles nothing.", metavar="numba|numpy")]
+BackendName = Annotated[str | None, _loading("numpy is slow, and compiles nothing.", metavar="numba|numpy")]
 DraftTokens = Annotated[str | None, _speculation("Drafts in a round; 0 is plain decoding.", metavar="auto|N")]
 DraftVocab = Annotated[str | None, _speculation("Draft over a short list, or every token.", metavar="auto|full")]
 Temperature = Annotated[float | None, _sampling("0 is greedy. By default, the model's own setting, or else 0.")]
@@ -70,7 +70,7 @@ class Loading(Drafting):
     mtp: Annotated[bool | None, _loading("Demand an MTP head, or leave it unread.", "--mtp/--no-mtp")] = None
     threads: Threads = None
     context: Annotated[int | None, _loading("The most tokens in a sequence. By default, the trained length.")] = None
-    backend: Backend = None
+    backend: BackendName = None
     chat_template: Annotated[str | None, _loading("A Jinja template to use instead.", metavar="TEXT|FILE")] = None
     cache_bytes: Annotated[int | None, _loading("Memory for reusing earlier prompts.")] = None
     cache_dir: Annotated[str | None, _loading("Keep prompts here for later runs.", metavar="FOLDER")] = None

@@ -15,10 +15,10 @@ _DRAFTERS = {
 
 
 def inspect(
-    model: flags.Model,
+    model: flags.ModelName,
     drafting: flags.Drafting,
     context: Annotated[int | None, typer.Option(help="Estimate memory for so many tokens. By default, 4096.")] = None,
-    as_json: flags.Json = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Say what a file is, how it can speculate, and how much memory it needs."""
     from dotspec.engine import inspection

@@ -9,17 +9,17 @@ from dotspec import inputs
 from dotspec.cli import flags, session, terminal
 from dotspec.errors import RequestError
 
-WINDOW = 2048  # tokens, unless --context says otherwise
+WINDOW_TOKENS = 2048  # unless --context says otherwise
 
 
 def perplexity(
-    model: flags.Model,
+    model: flags.ModelName,
     file: Annotated[str, typer.Argument(metavar="FILE", help="The text, or - for stdin.")],
     *,
-    context: Annotated[int | None, typer.Option(min=2, help=f"Tokens in a window. By default, {WINDOW}.")] = None,
-    as_json: flags.Json = False,
+    context: Annotated[int | None, typer.Option(min=2, help="Tokens in a window. By default, 2048.")] = None,
+    as_json: flags.AsJson = False,
     threads: flags.Threads = None,
-    backend: flags.Backend = None,
+    backend: flags.BackendName = None,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
     with terminal.waiting_for_stdin(file == "-"):
@@ -28,7 +28,7 @@ def perplexity(
     arguments |= {"draft": None, "head": None, "mtp": False, "cache_bytes": 0}
     with session.load(model, **arguments) as engine, terminal.progress("Scoring") as progress:
         tokens = engine.tokenizer.prompt(text)
-        window = context or min(WINDOW, engine.context)
+        window = context or min(WINDOW_TOKENS, engine.context)
         if len(tokens) < 2:
             raise RequestError(f"{file} is too short to score: the first token has no score.")
         total = 0.0

@@ -12,13 +12,13 @@ from dotspec import inputs
 from dotspec.cli import flags, session, terminal
 from dotspec.cli.arguments import argument
 from dotspec.errors import RequestError
-from dotspec.results import Chunk
+from dotspec.results import Chunk, Stats
 
 MOST_PIPED_BYTES = 64 << 20  # far past any context; an endless pipe must not fill the disk
 
 
 def run(
-    model: flags.Model,
+    model: flags.ModelName,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Piped text is appended to it.")] = None,
     *,
     prompt_file: Annotated[str | None, typer.Option(metavar="FILE", help="Read the prompt from a file.")] = None,
@@ -29,7 +29,7 @@ def run(
         str | None, typer.Option(metavar="TEXT", help="Let the reply go on from this beginning.")
     ] = None,
     raw: flags.Raw = False,
-    as_json: flags.Json = False,
+    as_json: flags.AsJson = False,
     recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
@@ -63,7 +63,13 @@ def run(
         else:
             seen: list[Chunk] = []
             session.show_reply(engine, request, options, seen)
-            session.explain_fallback(seen[-1].stats, options)
+            _explain_fallback(seen[-1].stats, options)
+
+
+def _explain_fallback(stats: Stats | None, options: dict[str, Any]) -> None:
+    """Say why the engine chose its last resort, unless `load` has already named a command that mends it."""
+    if stats and stats.mode == "lookup" and options.get("drafter") != "lookup" and "run: dotspec" not in stats.reason:
+        terminal.note(f"Drafts came from the text itself. {stats.reason}.")
 
 
 def _read_prompt(prompt: str | None, file: str | None, stdin: bool | None) -> list[str]:

@@ -37,7 +37,7 @@ def write_chat(file: str, messages: History) -> None:
         raise RequestError(f"Cannot write {file}: {error.strerror}.") from None
 
 
-def without_system(messages: History) -> History:
+def after_system(messages: History) -> History:
     return messages[1:] if messages and messages[0]["role"] in ("system", "developer") else messages
 
 
@@ -46,7 +46,7 @@ def _goes_on_from(file: str, messages: History) -> bool:
         return False
     try:
         text = read_text(file).lstrip()
-        earlier = without_system(read_chat(file)) if text else []
+        earlier = after_system(read_chat(file)) if text else []
     except RequestError:
         return False
-    return not text.startswith("{") and without_system(messages)[: len(earlier)] == earlier
+    return not text.startswith("{") and after_system(messages)[: len(earlier)] == earlier

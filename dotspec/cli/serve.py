@@ -20,7 +20,7 @@ def _limit(text: str) -> Any:
 
 
 def serve(
-    model: flags.Model,
+    model: flags.ModelName,
     *,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8080,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

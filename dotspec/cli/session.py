@@ -89,12 +89,6 @@ def summary(stats: Stats, tokens: int, finish_reason: str | None) -> str:
     return f"[{reply} | {'plain' if stats.mode == 'plain' else drafts} | {prompt}]"
 
 
-def explain_fallback(stats: Stats | None, options: dict[str, Any]) -> None:
-    """Say why the engine chose its last resort, when the user left the choice to it."""
-    if stats and stats.mode == "lookup" and options.get("drafter") != "lookup":
-        terminal.note(f"Drafts came from the text itself. {stats.reason}.")
-
-
 class Defaults:
     """Fills in what the flags leave out, from the model's own settings, and says so once."""
 

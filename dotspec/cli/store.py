@@ -13,7 +13,7 @@ _REMARKS = {
 }
 
 
-def pull(model: flags.Model) -> None:
+def pull(model: flags.ModelName) -> None:
     """Download a model and its drafter, without running them."""
     from dotspec.engine import inspection
 
@@ -26,7 +26,7 @@ def pull(model: flags.Model) -> None:
             terminal.write(f"{label}: {file['path']} ({size(file['file_bytes'])})\n")
 
 
-def list_store(as_json: flags.Json = False) -> None:
+def list_store(as_json: flags.AsJson = False) -> None:
     """Show the models, conversions, drafters and heads that are stored, with their sizes."""
     from dotspec.engine.pairings import PAIRINGS
     from dotspec.hub import store, stored
@@ -52,7 +52,7 @@ def rm(names: Annotated[list[str], typer.Argument(metavar="NAME...", help="As `d
     """Remove models, conversions, drafters or heads from the store."""
     from dotspec.hub import store
 
-    kept: dict[str, store.Item] = {}
+    kept: dict[str, store.StoredItem] = {}
     for name in names:
         removed, left = store.remove(name)
         kept |= {item.name: item for item in left if item.kind not in ("model", "conversion")}

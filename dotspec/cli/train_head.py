@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def train_head(
-    model: flags.Model,
+    model: flags.ModelName,
     out: Annotated[
         str | None, typer.Argument(metavar="[OUT.gguf]", help="The head to write or go on with. By default, stored.")
     ] = None,

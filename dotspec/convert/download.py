@@ -19,17 +19,18 @@ from dotspec.errors import ModelError
 ANNOUNCED_BYTES = 10**7  # a smaller file gets no line in the log
 
 
-def download(url: str, expected: huggingface_hub.HfFileMetadata, partial: Path, name: str) -> None:
-    """Complete the file `partial`, and check it. The caller holds its lock, and renames it."""
+def download(url: str, expected: huggingface_hub.HfFileMetadata, partial: Path, path: Path, name: str) -> None:
+    """Complete the file `partial`, check it, and rename it to `path`. The caller holds its lock."""
     resumed = partial.exists()
     partial.touch()
     _complete(url, partial, expected.size, name)
     if _matches(partial, expected):
+        partial.replace(path)
         return
     partial.unlink()
     if not resumed:
         raise ModelError(f"{name} arrived damaged: it does not have the hash that the hub lists. Try again.")
-    download(url, expected, partial, name)  # the earlier part may have been the damaged one
+    download(url, expected, partial, path, name)  # the earlier part may have been the damaged one
 
 
 def _complete(url: str, partial: Path, size: int | None, name: str) -> None:

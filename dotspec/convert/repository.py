@@ -112,8 +112,7 @@ class Repository:
             if link.is_file():
                 return
             if not blob.is_file():
-                download(self._url(name), expected, partial, name)
-                partial.replace(blob)
+                download(self._url(name), expected, partial, blob, name)
             link.unlink(missing_ok=True)  # its blob may have been deleted
             try:
                 link.symlink_to(os.path.relpath(blob, link.parent))
@@ -136,9 +135,7 @@ class Repository:
                     with contextlib.suppress(OSError):
                         path.symlink_to(existing.resolve())
                 if not path.is_file():
-                    partial = path.with_name(path.name + PARTIAL)
-                    download(self._url(name), expected, partial, name)
-                    partial.replace(path)
+                    download(self._url(name), expected, path.with_name(path.name + PARTIAL), path, name)
 
     def unchanged_since(self, commit: str, names: Sequence[str]) -> bool:
         """Whether an earlier commit has the same contents under all these names."""

@@ -21,9 +21,10 @@ from pathlib import Path
 from dotspec import hub
 from dotspec.engine.machine import free_memory
 from dotspec.engine.pairings import PAIRINGS, Pairing
-from dotspec.engine.wiring import Source, WiredModels, is_head_file, open_file
+from dotspec.engine.wiring import WiredModels, is_head_file, open_file
 from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
+from dotspec.hub.names import Source
 from dotspec.kernels.matrix import resident
 from dotspec.kernels.tape import Backend
 from dotspec.models.trained_head import TrainedHead
@@ -44,8 +45,12 @@ def find_models(
     backend: Backend,
     context: int | None = None,
     download: bool = False,
+    quiet: bool = False,
 ) -> WiredModels:
-    """A model with its drafters. Only an `hf:` name downloads one, unless `download` is set."""
+    """A model with its drafters. An `hf:` name downloads one if it can; with `download`, any name must.
+
+    Without a drafter, a line on how to get one is logged, unless `quiet` is set.
+    """
     if not (isinstance(mtp, bool) or mtp == AUTO):
         raise RequestError(f'mtp must be True, False or "auto", not {mtp!r}.')
     wired = WiredModels(open_file(source), backend, context)
@@ -55,11 +60,12 @@ def find_models(
         if mtp is True or (mtp and head == AUTO):
             _find_head(wired, source)
         if draft == AUTO and mtp is not True:
-            _find_draft_model(wired, download or hub.is_hub_name(source))
+            _find_draft_model(wired, download or hub.is_hub_name(source), required=download)
     if mtp is True:
         wired.model.require_head()
     if not wired.has_drafter and mtp and (draft, head) == (AUTO, AUTO):
-        _advise(wired, source)
+        wired.advice, level = _advice(wired, source)
+        logger.log(logging.DEBUG if quiet else level, wired.advice)
     return wired
 
 
@@ -98,7 +104,8 @@ def _heads(model: GGUFFile, source: Source) -> Iterator[tuple[Path, str]]:
     yield from ((path, "comes with dotspec") for path in hub.shipped_heads())
 
 
-def _find_draft_model(wired: WiredModels, download: bool) -> None:
+def _find_draft_model(wired: WiredModels, download: bool, required: bool) -> None:
+    has_failed = False
     for pairing in _pairings(wired):
         if not _fits_in_memory(wired, pairing):
             wired.no_draft_reason = f"{pairing.drafter} would not fit in memory beside it"
@@ -115,6 +122,9 @@ def _find_draft_model(wired: WiredModels, download: bool) -> None:
         except (ModelError, OSError) as error:
             wired.no_draft_reason = f"{pairing.drafter} cannot be had"
             logger.warning(f"{pairing.drafter} cannot be had, so it will not draft. {error}")
+            has_failed = True
+    if required and has_failed:
+        raise ModelError("The model is here and runs, but its drafter could not be downloaded.")
 
 
 def _pairings(wired: WiredModels) -> list[Pairing]:
@@ -144,12 +154,10 @@ def _fits_in_memory(wired: WiredModels, pairing: Pairing) -> bool:
     return len(resident(wired.matrices, left)) == len(wired.matrices)
 
 
-def _advise(wired: WiredModels, source: Source) -> None:
-    """One line on what would speed the model up."""
+def _advice(wired: WiredModels, source: Source) -> tuple[str, int]:
+    """One line on what would speed the model up, and its level in the log."""
     name = shlex.quote(str(source))
-    if any(_fits_in_memory(wired, pairing) for pairing in _pairings(wired)):
-        wired.advice = f"A small draft model would speed this model up. To get it, run: dotspec pull {name}"
-        logger.log(logging.INFO if hub.is_hub_name(source) else logging.WARNING, wired.advice)  # that has just warned
-    else:
-        wired.advice = f"A trained head could speed this model up. To make one, run: dotspec train-head {name}"
-        logger.info(wired.advice)
+    if not any(_fits_in_memory(wired, pairing) for pairing in _pairings(wired)):
+        return f"A trained head could speed this model up. To make one, run: dotspec train-head {name}", logging.INFO
+    level = logging.DEBUG if hub.is_hub_name(source) else logging.WARNING  # the failed download has just warned
+    return f"A small draft model would speed this model up. To get it, run: dotspec pull {name}", level

@@ -17,18 +17,21 @@ from dotspec.engine.discovery import AUTO, find_models
 from dotspec.engine.machine import free_memory
 from dotspec.engine.prefix_cache import MOST_SNAPSHOTS
 from dotspec.engine.scheduler import SNAPSHOT_EVERY
-from dotspec.engine.wiring import Source, WiredModels
+from dotspec.engine.wiring import WiredModels
 from dotspec.errors import ModelError
 from dotspec.gguf_loader import GGUFFile
+from dotspec.hub.names import Source
 from dotspec.kernels.tape import Backend
 from dotspec.models import ASSISTANTS, CHUNK, trained_head
 from dotspec.options import whole_number
 
-SHORT, USUAL = 128, 4096  # tokens: a question with its answer, and the length assumed when none is given
+SHORT_TOKENS = 128  # a question with its answer
+USUAL_TOKENS = 4096  # assumed when no length is given
 
 # Fitted to peak RSS on x86-64 Linux, for vocabularies of 1,000 to 248,000 tokens.
 INTERPRETER = 128 << 20  # Python, NumPy, LLVM and the cached kernels
-PER_TOKEN, PER_MERGE = 320, 230  # bytes in the tokenizer
+PER_TOKEN = 320  # bytes in the tokenizer
+PER_MERGE = 230
 ACTIVATIONS = 8  # float32 buffers, each as wide as the widest layer
 
 
@@ -46,18 +49,18 @@ def inspect(
     for key, source in ("draft", draft), ("head", head):
         report[key] = None if source in (AUTO, None) else _describe(GGUFFile(hub.resolve(source)))
     try:
-        wired = find_models(model, draft, head, AUTO, Backend(compiled=False), download=download)
+        wired = find_models(model, draft, head, AUTO, Backend(compiled=False), download=download, quiet=True)
     except ModelError as error:
         return report | {"runs": False, "problem": str(error), "speculation": None, "memory": None}
     for weights in wired.optional:
         report["head" if weights is wired.head_weights else "draft"] = _describe(weights.file)
-    tokens = context or min(USUAL, wired.model.context)
+    tokens = context or min(USUAL_TOKENS, wired.model.context)
     parts = memory_parts(wired, tokens)
     memory = {
         "tokens": tokens,
         "bytes": sum(parts.values()),
         "parts": parts,
-        "short_bytes": sum(memory_parts(wired, min(SHORT, tokens)).values()),
+        "short_bytes": sum(memory_parts(wired, min(SHORT_TOKENS, tokens)).values()),
         "free_bytes": free_memory(),
     }
     return report | {"runs": True, "problem": None, "speculation": _speculation(wired), "memory": memory}
@@ -65,25 +68,14 @@ def inspect(
 
 def _describe(file: GGUFFile) -> dict[str, Any]:
     """Only what any architecture has. A key that is missing or malformed is left as None."""
-
-    def count(key: str) -> int | None:
-        value = file.metadata.get(f"{file.architecture}.{key}")
-        return value if type(value) is int else None
-
     types: Counter[str] = Counter()
     for tensor in file.tensors.values():
         types[tensor.type.name] += tensor.data.nbytes
     name = file.metadata.get("general.name")
-    try:
-        kind, layers = "MTP side file" if file.is_side_file else "model", file.trunk_blocks
-    except ModelError:
-        kind, layers = "model", None
-    if file.architecture in (*ASSISTANTS, "gemma4_mtp"):
-        kind, layers = "Gemma 4 assistant", count("block_count")
+    kind, layers = _kind_and_layers(file)
     card = None
     if file.architecture == trained_head.ARCHITECTURE:
-        kind, layers = "trained MTP head", 1
-        card = {"format_version": count("format_version")} | dataclasses.asdict(trained_head.Card.read(file))
+        card = {"format_version": _count(file, "format_version")} | dataclasses.asdict(trained_head.Card.read(file))
     return {
         "path": str(file.path),
         "name": name if isinstance(name, str) and name else file.path.stem,
@@ -92,14 +84,30 @@ def _describe(file: GGUFFile) -> dict[str, Any]:
         "file_bytes": file.size,
         "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
         "types": dict(types.most_common()),
-        "layers": len(file.head_blocks) if kind == "MTP side file" else layers,
-        "width": count("embedding_length"),
-        "experts": count("expert_count"),
-        "trained_context": count("context_length"),
+        "layers": layers,
+        "width": _count(file, "embedding_length"),
+        "experts": _count(file, "expert_count"),
+        "trained_context": _count(file, "context_length"),
         "vocabulary": _length(file, "tokenizer.ggml.tokens") or None,
         "chat_template": "tokenizer.chat_template" in file.metadata,
         "trained_head": card,
     }
+
+
+def _kind_and_layers(file: GGUFFile) -> tuple[str, int | None]:
+    if file.architecture == trained_head.ARCHITECTURE:
+        return "trained MTP head", 1
+    if file.architecture in (*ASSISTANTS, "gemma4_mtp"):
+        return "Gemma 4 assistant", _count(file, "block_count")
+    try:
+        return ("MTP side file", len(file.head_blocks)) if file.is_side_file else ("model", file.trunk_blocks)
+    except ModelError:
+        return "model", None
+
+
+def _count(file: GGUFFile, key: str) -> int | None:
+    value = file.metadata.get(f"{file.architecture}.{key}")
+    return value if type(value) is int else None
 
 
 def _speculation(wired: WiredModels) -> dict[str, Any]:

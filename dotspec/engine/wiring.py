@@ -9,12 +9,11 @@ from dotspec import hub
 from dotspec.engine.text import raw_text_rules
 from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
+from dotspec.hub.names import Source
 from dotspec.kernels.matrix import Matrix
 from dotspec.kernels.tape import Backend
 from dotspec.models import ASSISTANTS, FAMILIES, Model, trained_head
 from dotspec.nn.weights import MissingTensor, Weights
-
-Source = str | os.PathLike[str]
 
 
 class WiredModels:

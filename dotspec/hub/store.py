@@ -26,7 +26,7 @@ UNFINISHED = "unfinished"
 
 
 @dataclasses.dataclass
-class Item:
+class StoredItem:
     kind: str  # "model", "drafter", "conversion", "head", SAFETENSORS or UNFINISHED
     paths: list[Path]  # files and folders, of which the first stands for all
     file: str = ""  # its name in its repository
@@ -40,7 +40,7 @@ class Item:
         self.size = sum(self.inodes.values())
 
 
-def list_items() -> list[Item]:
+def list_items() -> list[StoredItem]:
     """Safetensors are shown only where they have been converted, as dotspec does not read those again."""
     folders = [*Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*"), *store_folder().glob("*")]
     ids = {folder.name.removeprefix("models--").replace("--", "/") for folder in folders}
@@ -52,7 +52,7 @@ def list_items() -> list[Item]:
     return found + _head_items()
 
 
-def remove(name: str) -> tuple[list[Item], list[Item]]:
+def remove(name: str) -> tuple[list[StoredItem], list[StoredItem]]:
     """Delete what a name stands for, in every revision unless it names one.
 
     Returns what went, and what is left of the same repository.
@@ -71,7 +71,7 @@ def remove(name: str) -> tuple[list[Item], list[Item]]:
     return _distinct(chosen), _distinct(_repository_items(repository))
 
 
-def _choose(repository: Repository, wanted: str) -> list[Item]:
+def _choose(repository: Repository, wanted: str) -> list[StoredItem]:
     items = _repository_items(repository)
     stored = ", ".join(item.name for item in _distinct(items))
     if "@" in repository.name:
@@ -88,7 +88,7 @@ def _choose(repository: Repository, wanted: str) -> list[Item]:
     raise ModelError(f"hf:{repository.name}{wanted and ':'}{wanted} {problem}. {advice}")
 
 
-def _repository_items(repository: Repository) -> list[Item]:
+def _repository_items(repository: Repository) -> list[StoredItem]:
     """An item for each file in each revision. The copy that a name without a revision means comes first."""
     whole = Repository(repository.id, offline=True)
     items = list(_scan(whole))
@@ -101,51 +101,55 @@ def _repository_items(repository: Repository) -> list[Item]:
     return items
 
 
-def _scan(repository: Repository) -> Iterator[Item]:
+def _scan(repository: Repository) -> Iterator[StoredItem]:
     for snapshot in repository.copies(repository.cache / "snapshots"):
         names = sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file())
         for name in files.gguf_files(names):
             parts = [snapshot / part for part in split_names(name) if part in names]
-            yield Item("drafter" if files.is_drafter(name) else "model", parts, name, snapshot.name)
+            yield StoredItem("drafter" if files.is_drafter(name) else "model", parts, name, snapshot.name)
         if shards := [snapshot / name for name in names if name.endswith(".safetensors")]:
-            yield Item(SAFETENSORS, shards, SAFETENSORS, snapshot.name)
+            yield StoredItem(SAFETENSORS, shards, SAFETENSORS, snapshot.name)
     for folder in repository.copies(repository.store):
         for path in sorted(folder.glob("*.gguf")):
-            yield Item("conversion", [path], path.name, folder.name)
+            yield StoredItem("conversion", [path], path.name, folder.name)
     for path in sorted(repository.cache.glob(f"blobs/*{PARTIAL}")):  # HASH.NAME, and the suffix
-        yield Item(UNFINISHED, [path], split_names(path.stem.partition(".")[2])[0])
+        yield StoredItem(UNFINISHED, [path], split_names(path.stem.partition(".")[2])[0])
     if (repository.store / SCRATCH).is_dir():
-        yield Item(UNFINISHED, [repository.store / SCRATCH], UNFINISHED)
+        yield StoredItem(UNFINISHED, [repository.store / SCRATCH], UNFINISHED)
 
 
-def _distinct(items: list[Item]) -> list[Item]:
+def _distinct(items: list[StoredItem]) -> list[StoredItem]:
     """Revisions share the files that did not change between them."""
-    first: dict[object, Item] = {}
+    first: dict[object, StoredItem] = {}
     for item in items:
         first.setdefault((item.file, *item.inodes), item)
     return list(first.values())
 
 
-def _head_items() -> list[Item]:
+def _head_items() -> list[StoredItem]:
     """A head counts with its training text, which is all that there is of one that was stopped early."""
     paths = {path.with_name(path.name.removesuffix(".text")) for path in heads.folder().glob("*.gguf*")}
-    return [
-        Item("head" if path.is_file() else UNFINISHED, [path, heads.text_folder(path)], name=heads.PREFIX + path.stem)
-        for path in sorted(paths)
-        if path.suffix == ".gguf"
-    ]
+    items = []
+    for path in sorted(path for path in paths if path.suffix == ".gguf"):
+        kind = "head" if path.is_file() else UNFINISHED
+        items.append(StoredItem(kind, [path, heads.text_folder(path)], name=heads.PREFIX + path.stem))
+    return items
 
 
-def _remove_head(name: str) -> Item:
+def _remove_head(name: str) -> StoredItem:
     for item in _head_items():
         if name in (item.name, str(item.paths[0])):
             _delete(item)
             return item
-    advice = "Use `ollama rm`." if name.startswith("ollama:") else "`dotspec list` shows what is."
+    advice = "`dotspec list` shows what is."
+    if name.startswith("ollama:"):
+        advice = "Use `ollama rm`."
+    elif REPOSITORY_ID.match(name) and not Path(name).exists():
+        advice = f"Did you mean hf:{name}?"
     raise ModelError(f"{name} is not in the store. {advice}")
 
 
-def _remove_from_hub_cache(repository: Repository, items: list[Item]) -> None:
+def _remove_from_hub_cache(repository: Repository, items: list[StoredItem]) -> None:
     """The hub's client knows which blobs other files share."""
     paths = {path.parent.resolve() / path.name for item in items for path in item.paths}
     if not paths:
@@ -157,7 +161,7 @@ def _remove_from_hub_cache(repository: Repository, items: list[Item]) -> None:
         raise ModelError(f"Cannot remove {min(paths)}: it is protected or in use, or its folder is damaged.")
 
 
-def _delete(item: Item) -> None:
+def _delete(item: StoredItem) -> None:
     with exclusive(item.paths[0]):  # refused while it is being downloaded or trained
         for path in item.paths:
             with contextlib.suppress(FileNotFoundError):

@@ -10,7 +10,7 @@ _IGNORED = ("model", "user", "metadata", "store", "stream", "service_tier", "pro
 
 def request_of(url: Any, body: dict[str, Any]) -> dict[str, Any]:
     """`prompt` or `messages`, and options. A field that dotspec lacks is left for the engine to refuse by name."""
-    if url not in _URLS:
+    if url not in _URLS and f"/v1{url}" not in _URLS:  # Azure leaves the version out
         raise RequestError(f"Its url is {url!r}, and only {' and '.join(_URLS)} can be answered.")
     request = {name: value for name, value in body.items() if name not in _IGNORED and value is not None}
     if not isinstance(request.get("messages"), list) and not isinstance(request.get("prompt"), str):

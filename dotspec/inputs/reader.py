@@ -98,6 +98,8 @@ def _from_document(lines: Lines, needed: Sequence[str]) -> Iterator[Record]:
     else:
         named = enumerate(found if isinstance(found, list) else [found], 1)
     for key, value in named:
+        if isinstance(key, str) and isinstance(value, list):
+            raise RequestError(f'{lines.name} has a list under "{key}". Make that list the whole file.')
         yield _record(key, f"Prompt {key} in {lines.name}", value)
 
 

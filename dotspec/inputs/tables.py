@@ -70,32 +70,45 @@ def read_csv(lines: Lines, needed: Sequence[str]) -> InputFile:
 
 
 def read_workbook(name: str, file: IO[bytes], needed: Sequence[str], sheet: str | None) -> InputFile:
-    import openpyxl  # slow to import
-
-    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which are not read
-    try:
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    except Exception as error:  # from zipfile, the XML parser or openpyxl itself
-        raise _damaged(name, error) from None
-    sheets = {each.title: each for each in book.worksheets}
+    sheets = _open_sheets(name, file, results=False)
     if sheet is not None and sheet not in sheets:
         raise RequestError(f"{name} has no sheet {sheet!r}. It has {', '.join(map(repr, sheets))}.")
     titles = [title for title in sheets if sheets[title].sheet_state == "visible"] if sheet is None else [sheet]
-    tops = {title: _top(_sheet_rows(name, sheets[title])) for title in titles}
+    tops = {title: _top(_sheet_rows(name, file, sheets[title])) for title in titles}
     places = {title: place for title in tops if (place := _find_header(tops[title], needed)) is not None}
     if not places:
         raise _no_header(name, needed, [row for top in tops.values() for row in top])
     if len(places) > 1:
         raise RequestError(f"{name} has such a table on {' and '.join(map(repr, places))}. Choose one with --sheet.")
     ((title, place),) = places.items()
-    return _table(name, _sheet_rows(name, sheets[title]), place, None)
+    return _table(name, _sheet_rows(name, file, sheets[title]), place, None)
 
 
-def _sheet_rows(name: str, sheet: Any) -> Iterator[NumberedRow]:
-    sheet.reset_dimensions()  # some programs record a wrong size
+def _open_sheets(name: str, file: IO[bytes], *, results: bool) -> dict[str, Any]:
+    """openpyxl gives either the formulas or their stored results."""
+    import openpyxl  # slow to import
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which are not read
     try:
-        for number, row in enumerate(sheet.iter_rows(), 1):
-            yield number, [_sheet_cell(cell) for cell in row]
+        book = openpyxl.load_workbook(file, read_only=True, data_only=results)
+    except Exception as error:  # from zipfile, the XML parser or openpyxl itself
+        raise _damaged(name, error) from None
+    sheets: dict[str, Any] = {sheet.title: sheet for sheet in book.worksheets}
+    for sheet in sheets.values():
+        sheet.reset_dimensions()  # some programs record a wrong size
+    return sheets
+
+
+def _sheet_rows(name: str, file: IO[bytes], sheet: Any) -> Iterator[NumberedRow]:
+    """A formula gives its result. In a file that no spreadsheet has saved it has none, and stays as its text."""
+    results = None
+    try:
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            if any(cell.data_type == "f" for cell in cells):
+                results = results or enumerate(_open_sheets(name, file, results=True)[sheet.title].iter_rows(), 1)
+                pairs = zip(cells, next(row for at, row in results if at == number), strict=True)
+                cells = [cell if result.value is None and result.data_type == "n" else result for cell, result in pairs]
+            yield number, list(map(_sheet_cell, cells))
     except Exception as error:
         raise _damaged(name, error) from None
 
@@ -106,7 +119,7 @@ def _damaged(name: str, error: Exception) -> RequestError:
 
 def _sheet_cell(cell: Any) -> str:
     """As the sheet shows it, where that tells more than the value: 0001, 15%, and a date without its midnight."""
-    value = cell.value
+    value = getattr(cell.value, "text", cell.value)  # an array formula is an object
     if value is None or isinstance(value, str):
         return re.sub("_x([0-9A-F]{4})_", lambda escape: chr(int(escape[1], 16)), value or "").replace("\r\n", "\n")
     form = cell.number_format or ""

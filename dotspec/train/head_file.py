@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import os
 from pathlib import Path
 
 import gguf
@@ -11,6 +11,7 @@ import numpy as np
 
 from dotspec.errors import ModelError, RequestError
 from dotspec.gguf_loader import GGUFFile
+from dotspec.locks import replacing
 from dotspec.models.trained_head import ARCHITECTURE, FORMAT_VERSION, Card
 
 EPSILON = 1e-6  # in every norm
@@ -20,8 +21,7 @@ _TYPES = {str: gguf.GGUFValueType.STRING, int: gguf.GGUFValueType.UINT64, float:
 
 def write_head(out: Path, card: Card, weights: Arrays) -> None:
     """The old file stays until the new one is whole."""
-    staged = out.with_name(f"{out.name}.part")
-    writer = gguf.GGUFWriter(staged, ARCHITECTURE)
+    writer = gguf.GGUFWriter(None, ARCHITECTURE)
     writer.add_name(f"An MTP head for {card.model_name}")
     writer.add_uint32(f"{ARCHITECTURE}.format_version", FORMAT_VERSION)
     for name, value in dataclasses.asdict(card).items():
@@ -38,17 +38,10 @@ def write_head(out: Path, card: Card, weights: Arrays) -> None:
     for name, array in weights.items():
         kind = gguf.GGMLQuantizationType["F32" if array.ndim == 1 else "F16" if array.shape[1] % 32 else "Q8_0"]
         writer.add_tensor(f"{name}.weight", gguf.quantize(array, kind), raw_dtype=kind)
-    try:
-        writer.write_header_to_file()
+    with replacing(out) as staged, contextlib.closing(writer):
+        writer.write_header_to_file(Path(staged.name))
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-        writer.close()
-        with staged.open("rb+") as file:
-            os.fsync(file.fileno())
-        staged.replace(out)
-    finally:
-        writer.close()
-        staged.unlink(missing_ok=True)
 
 
 def read_head(out: Path) -> tuple[Card, Arrays]:

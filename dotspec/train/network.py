@@ -17,7 +17,7 @@ KEY = 448
 VALUE = 768
 FEED_FORWARD = 1280
 # What each query head matches at first: the weight of the token, and of the state before it.
-QUERIES = ((1.0, 1.0), (1.0, 0.4))
+QUERY_MIXES = ((1.0, 1.0), (1.0, 0.4))
 MATCH = 14.0  # the score of a perfect match, at first
 RIDGE = 0.3  # this and the next keep the head from overfitting a small corpus
 DROPOUT = 0.1
@@ -123,8 +123,8 @@ def initial_weights(batch: Batch) -> Parameters:
 
     match = project(key // 2, key // 2)
     w = {
-        "attn_q": torch.cat([match * torch.tensor(mix).repeat_interleave(key // 2)[:, None] for mix in QUERIES]),
-        "attn_q_norm": torch.full([len(QUERIES) * key], MATCH * key**-0.5),
+        "attn_q": torch.cat([match * torch.tensor(mix).repeat_interleave(key // 2)[:, None] for mix in QUERY_MIXES]),
+        "attn_q_norm": torch.full([len(QUERY_MIXES) * key], MATCH * key**-0.5),
         "attn_k": torch.cat([match, torch.zeros_like(match)], 1),
         "attn_v": project(value - value // 5, value // 5),
         "ffn_gate": torch.randn(inner, dim) * dim**-0.5,

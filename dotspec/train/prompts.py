@@ -21,7 +21,7 @@ SHARES = {
     "task.languages": 5,
     "opening": 13,
 }
-HELD_OUT = 9  # one task in so many, and one of the user's own, is kept for evaluating the head
+HELD_OUT_EVERY = 9  # one task in so many, and one of the user's own, is kept for evaluating the head
 OWN_SHARE = 0.7  # of the chats, once the user gives enough prompts or text
 FOLLOW_UP_CHANCE = 0.15
 SYSTEM_CHANCE = 0.06
@@ -75,4 +75,4 @@ class Prompts:
 
 def _split(items: Sequence, held_out: bool) -> list:
     """The held-out part, or the rest."""
-    return [item for index, item in enumerate(items) if (index % HELD_OUT == HELD_OUT // 2) == held_out]
+    return [item for index, item in enumerate(items) if (index % HELD_OUT_EVERY == HELD_OUT_EVERY // 2) == held_out]

@@ -16,10 +16,10 @@ from time import monotonic
 
 from dotspec import hub
 from dotspec.engine import Engine, load
-from dotspec.engine.wiring import Source
 from dotspec.errors import DotspecError, RequestError
 from dotspec.gguf_loader import GGUFFile
 from dotspec.hub.heads import text_folder
+from dotspec.hub.names import Source
 from dotspec.locks import exclusive
 from dotspec.models.trained_head import Card
 from dotspec.options import whole_number
@@ -32,11 +32,11 @@ from dotspec.train.writing import Writer
 
 DISK_MB = 2000
 EPOCHS = 3  # how often the head is to see each token. With many more it overfits.
-WRITING = 0.7  # the share of the time, until both speeds are known
 # Shares of a run's time.
-FIRST_TURN = 0.06  # short, so that there is soon a head to fall back on
-HELD_OUT = 0.06
-TIMING = 0.06
+WRITING_SHARE = 0.7  # until the speeds of writing and training are known
+FIRST_TURN_SHARE = 0.06  # short, so that there is soon a head to fall back on
+HELD_OUT_SHARE = 0.06
+TIMING_SHARE = 0.06
 MOST_HELD_OUT_CHATS = 32
 MOST_TIMING_SECONDS = 45
 FEWEST_TOKENS = 4096  # that the disk must have room for
@@ -153,11 +153,11 @@ class _Run:
     def train(self) -> None:
         if not self.held_out:
             held_out = Writer(self.engine, Prompts(self.own, held_out=True, seed=0), greedy=True)
-            self._write(held_out, self.held_out, HELD_OUT * self.seconds, self.budget // 8, MOST_HELD_OUT_CHATS)
+            self._write(held_out, self.held_out, HELD_OUT_SHARE * self.seconds, self.budget // 8, MOST_HELD_OUT_CHATS)
         self.budget -= self.held_out.size
-        end = self.end - min(TIMING * self.seconds + 2, MOST_TIMING_SECONDS)
+        end = self.end - min(TIMING_SHARE * self.seconds + 2, MOST_TIMING_SECONDS)
         if self.weights is None:
-            self._take_turn(min(FIRST_TURN * self.seconds, end - monotonic()))
+            self._take_turn(min(FIRST_TURN_SHARE * self.seconds, end - monotonic()))
         while (left := end - monotonic()) > 0.02 * self.seconds:
             self._take_turn(left)
 
@@ -179,7 +179,7 @@ class _Run:
         """What makes the epochs come out right. A run that was stopped while it wrote has training to make up."""
         card = self.card
         if not (card.tokens_written and card.tokens_trained and card.writing_seconds and card.training_seconds):
-            return WRITING
+            return WRITING_SHARE
         can_write = seconds * card.tokens_written / card.writing_seconds
         can_train = seconds * card.tokens_trained / card.training_seconds
         owed = max(0, EPOCHS * self.text.tokens - card.tokens_trained)

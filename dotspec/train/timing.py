@@ -6,7 +6,7 @@ from time import monotonic
 
 from dotspec.engine import Engine
 
-LONGEST = 96  # tokens of a reply
+TIMED_TOKENS = 96  # of a reply
 
 
 def speedup(engine: Engine, prompts: list[list[int]], deadline: float) -> float | None:
@@ -18,7 +18,7 @@ def speedup(engine: Engine, prompts: list[list[int]], deadline: float) -> float 
             engine.generate(prompt, max_tokens=6, drafter="mtp", draft_tokens=2)
         count = 0
         half_time = (monotonic() + deadline) / 2
-        for chunk in engine.stream(prompt, max_tokens=LONGEST, draft_tokens=0, trace=True):
+        for chunk in engine.stream(prompt, max_tokens=TIMED_TOKENS, draft_tokens=0, trace=True):
             count += 1
             plain += chunk.round.seconds if chunk.round else 0
             if count >= 8 and monotonic() > half_time:

@@ -21,7 +21,7 @@ CHATS = 24  # that share a pass; more would not make a row cheaper
 REPLY_TOKENS = 176  # many short chats teach more than a few long ones
 QUESTION_TOKENS = 48
 CHAT_TOKENS = 2048
-CHUNK = 64  # tokens of one prompt in a pass
+PREFILL_TOKENS = 64  # of one prompt in a pass
 # Greedy text repeats itself and teaches little. The head learns the trunk's favourites, whichever token was drawn.
 REPLY_SAMPLING = Options(temperature=0.7, min_p=0.08)
 QUESTION_SAMPLING = Options(temperature=1, min_p=0.04)
@@ -77,7 +77,7 @@ class Writer:
             while True:
                 if len(waiting) < CHATS and begun != chats:  # one joins at each pass, which keeps passes short
                     script = self._script(next(self.prompts))
-                    begun = begun + 1
+                    begun += 1
                     if feed := next(script, None):
                         waiting[script] = feed
                 elif not waiting:
@@ -105,7 +105,7 @@ class Writer:
         if task.kind == "read":
             tokens = self.engine.tokenizer.prompt(task.text)[: self.longest]
             chat = self._chat_for(tokens, None)
-            while pending := tokens[len(chat.rows) :][:CHUNK]:
+            while pending := tokens[len(chat.rows) :][:PREFILL_TOKENS]:
                 yield ChatFeed(chat, pending, len(pending))
             self.done.append(chat)
             return
@@ -133,8 +133,8 @@ class Writer:
         chat = self._chat_for(prompt, last)
         tokenizer = self.engine.tokenizer
         sampler = Sampler(GREEDY if self.greedy and options is REPLY_SAMPLING else options, tokenizer.suppressed)
-        while len(pending := prompt[len(chat.rows) :]) > CHUNK:
-            yield ChatFeed(chat, pending[:CHUNK], 0)
+        while len(pending := prompt[len(chat.rows) :]) > PREFILL_TOKENS:
+            yield ChatFeed(chat, pending[:PREFILL_TOKENS], 0)
         text = list(prompt)
         for _ in range(min(count, self.longest - len(prompt))):
             logits = yield ChatFeed(chat, pending, int(options is REPLY_SAMPLING))

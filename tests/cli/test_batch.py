@@ -197,6 +197,14 @@ def test_a_column_is_an_option_only_if_it_cannot_be_data_or_is_named(batch, aske
     assert [options for _, options in asked] == [{"seed": 0, "temperature": 0.5, "top_k": 3}, {"seed": 0}]
 
 
+@pytest.mark.parametrize("record", [{"text": "a"}, {"prompt": "a", "city": "Oslo"}])
+def test_a_data_sets_field_is_an_option_only_if_it_is_named(batch, asked, record):
+    status, _, err = batch([record | {"temperature": 38}], model="missing.gguf")
+    assert status == 1 and '"temperature", which may be data' in err
+    batch([record | {"temperature": 1, "top_k": 3}], "--option-column", "temperature")
+    assert [options for _, options in asked] == [{"seed": 0, "temperature": 1, "top_k": 3}]
+
+
 def test_openais_batch_files_and_data_sets(batch, asked, out):
     body = {"model": "gpt", "messages": GOOD[1]["messages"], "max_completion_tokens": 5, "logprobs": True}
     body["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string"}}}

@@ -209,6 +209,14 @@ def test_thinking_goes_to_stderr(cli, tmp_path):
     assert cli("run", model, "Hi", "--no-thinking", *forced).out == "zzzzz\n"
 
 
+def test_only_a_command_that_generates_advises_a_drafter_and_only_once(cli, tmp_path):
+    model = write_model(tmp_path / "model.gguf", heads=0)
+    assert cli("run", model, "Hi", "--max-tokens", 2).err.count("dotspec train-head") == 1
+    for command in ["pull", model], ["inspect", model], ["perplexity", model, "-"]:
+        status, _, err = cli(*command, stdin=b"Some text")
+        assert status == 0 and "train-head" not in err
+
+
 def test_a_fallback_says_why(cli):
     assert "mtp=False" in cli("run", "fable", "Hi", "--no-mtp", "--max-tokens", 2).err
 

@@ -76,7 +76,7 @@ def test_every_family_has_the_general_drafter_at_least():
 def test_only_a_hub_name_or_pull_downloads_and_a_path_then_uses_what_is_stored(model, store, caplog):
     mode, reason = chosen(model)
     assert mode == "lookup" and not store and reason.endswith(f"dotspec pull '{model}'")
-    assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2 and caplog.messages[0] in reason
+    assert [record.levelno for record in caplog.records] == [logging.WARNING] and caplog.messages[0] in reason
     assert inspect(model, download=True)["draft"]["architecture"] == "qwen2"
     assert chosen(model) == ("model", f"the draft model {SIBLING} is paired with this model (measured)")
     store.clear()
@@ -93,6 +93,7 @@ def test_a_drafter_that_cannot_be_had_never_stops_the_model(store, monkeypatch, 
     del store.served[GENERAL]
     mode, reason = chosen("hf:lab/model")
     assert mode == "lookup" and f"{GENERAL} cannot be had" in reason and "The hub refused it" in caplog.text
+    assert "could not be downloaded" in inspect("hf:lab/model", download=True)["problem"]  # for `pull` it is an error
 
 
 def test_nor_does_one_that_is_damaged_or_too_large(zoo, store, tmp_path, monkeypatch):

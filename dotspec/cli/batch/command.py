@@ -28,7 +28,7 @@ _VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")  # large, 
 
 
 def batch(
-    model: flags.Model,
+    model: flags.ModelName,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A table, JSON, or a prompt on each line.")],
     *,
     out: Annotated[str, typer.Option(metavar="FILE", help="A .csv, .tsv, .xlsx, .json or .jsonl file to write.")],

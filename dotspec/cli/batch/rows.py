@@ -22,6 +22,8 @@ from dotspec.inputs.template import PromptTemplate
 _ID_KEYS = ("custom_id", "question_id", "id")
 _MOST_BAD_AT_START = 1000  # records
 
+Roles = dict[str, str]  # for each field of a record: "prompt", "id", "option" or "data"
+
 
 @dataclasses.dataclass
 class Row:
@@ -69,23 +71,31 @@ class Recipe:
         used = [*(self.template.keys if self.template else prompts.COLUMNS), *self.option_columns]
         if repeated := [name for name in used if counts[name] > 1]:
             raise RequestError(f"{source.name} has several columns {quoted(repeated)}. Rename all but one.")
-        for title in () if self.template else titles:
-            name = folded(title)
-            if name in _option_names() and not self._is_option(name, in_table=True):
-                own = next((key for key in prompts.COLUMNS if key in counts), "prompt")
-                raise RequestError(
-                    f'{source.name} has a column "{title}", which may be data or the option --{name}. '
-                    f"If it is data, add --prompt '{{{own}}}'. If it is the option, add --option-column {name}."
-                )
+        if not self.template:
+            prompt_key = next(key for key in prompts.COLUMNS if key in counts)
+            for title in titles:
+                self._refuse_if_ambiguous(f'{source.name} has a column "{title}"', folded(title), prompt_key)
 
-    def _is_option(self, name: str, in_table: bool) -> bool:
-        """A title such as max_tokens can only be the option, but a word such as "temperature" may well be data."""
-        if name in self.option_columns:
-            return True
-        return not self.template and name in _option_names() and (not in_table or "_" in name)
+    def _check_fields(self, fields: dict[str, Any], roles: Roles, prompt_key: str) -> None:
+        """Of a JSON record. In a file of requests every option's name is the option, but not in a data set."""
+        is_data_set = "data" in roles.values() or prompt_key not in ("prompt", "messages")
+        for key, role in roles.items():
+            if role == "data" and (near := _near_option(key)):
+                raise RequestError(f"Unknown option {key!r}. Did you mean {near!r}? If it is data, add --prompt.")
+            if role == "option" and is_data_set and not isinstance(fields[key], list | dict):
+                self._refuse_if_ambiguous(f'It has a field "{key}"', key, prompt_key)
+
+    def _refuse_if_ambiguous(self, subject: str, name: str, prompt_key: str) -> None:
+        """A name such as max_tokens can only be the option, but a word such as "temperature" may well be data."""
+        if name in _option_names() and "_" not in name and name not in self.option_columns:
+            raise RequestError(
+                f"{subject}, which may be data or the option of that name. "
+                f"If it is data, add --prompt '{{{prompt_key}}}'. If it is the option, add --option-column {name}."
+            )
 
     def _rows(self, source: InputFile) -> Iterator[Row]:
-        described: set[tuple[str, str]] = set()
+        """A field's role is told when it first appears."""
+        told: set[tuple[str, str]] = set()
         for record in source.records:
             fields = record.fields()
             id_key = next((key for key in _ID_KEYS if fields.get(key) not in (None, "")), "")
@@ -95,40 +105,40 @@ class Recipe:
             except RequestError as error:
                 record.fault = str(error)
             else:
-                if news := {key: role for key, role in roles.items() if (key, role) not in described}:
-                    terminal.note(f"{record.where if described else source.name}: {_describe(source, record, news)}")
-                    described.update(news.items())
+                if new := {key: role for key, role in roles.items() if (key, role) not in told}:
+                    terminal.note(f"{record.where if told else source.name}: {_describe(source, record, new)}")
+                    told.update(new.items())
             yield row
 
-    def _fill(self, row: Row, fields: dict[str, Any], id_key: str) -> dict[str, str]:
-        """Give a row its request. Returns the role of each field."""
+    def _fill(self, row: Row, fields: dict[str, Any], id_key: str) -> Roles:
+        """Give a row its request."""
         record = row.record.checked()
-        in_table = record.is_row
         asked = Question(self.template.keys, self.template.fill(record)) if self.template else prompts.question(record)
-        roles = dict.fromkeys(fields, "data") | {key: "prompt" for key in fields if folded(key) in asked.keys}
-        if id_key and roles[id_key] == "data":
-            roles[id_key] = "id"
-        own = asked.options
-        for key in [key for key in fields if roles[key] == "data"]:
-            if self._is_option(key, in_table):
-                roles[key] = "option"
-                own[key] = _parsed(fields[key]) if in_table else fields[key]
-            elif not in_table and not self.template and (near := _near_option(key)):
-                raise RequestError(f"Unknown option {key!r}. Did you mean {near!r}?")
-        if "self" in own:  # Python itself would refuse this keyword, with a TypeError
-            raise RequestError("Unknown option 'self'.")
         if asked.prompt is not None and asked.messages is not None:
             raise RequestError('It has both "prompt" and "messages". Keep one, or choose with --prompt \'{prompt}\'.')
+        roles = {key: self._role(key, asked, id_key) for key in fields}
+        if not record.is_row and not self.template:
+            self._check_fields(fields, roles, asked.keys[0])
 
-        row.options = self.options | flags.given(**own)
+        own = {key: _parsed(fields[key]) if record.is_row else fields[key] for key in roles if roles[key] == "option"}
+        row.options = self.options | flags.given(**asked.options | own)
+        if "self" in row.options:  # Python itself would refuse this keyword, with a TypeError
+            raise RequestError("Unknown option 'self'.")
         if asked.prompt is not None and (self.raw or asked.raw):
-            row.prompt = str(asked.prompt)
+            row.prompt = asked.prompt
         else:
             row.options = self.chatting.keywords() | row.options
             row.prompt = self._messages(asked, row.options)
-        if in_table or self.template or "data" in roles.values():
+        if record.is_row or self.template or "data" in roles.values():
             row.data = {column.title: cell for column, cell in record.cells.items()}
         return roles
+
+    def _role(self, key: str, asked: Question, id_key: str) -> str:
+        if folded(key) in asked.keys:
+            return "prompt"
+        if key == id_key:
+            return "id"
+        return "option" if key in (self.option_columns if self.template else _option_names()) else "data"
 
     def _messages(self, asked: Question, options: dict[str, Any]) -> list[Any]:
         if asked.messages is None:
@@ -181,7 +191,7 @@ def _parsed(cell: str) -> Any:
         return cell if cell.strip() else None
 
 
-def _describe(source: InputFile, record: Record, roles: dict[str, str]) -> str:
+def _describe(source: InputFile, record: Record, roles: Roles) -> str:
     if source.lines:
         return "each line is a prompt."
     phrases = {
