@@ -16,7 +16,7 @@ from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_RENDER_SECONDS = 5.0
+MAX_RENDER_SECONDS = 5.0  # of CPU, so that a busy machine refuses no conversation
 MAX_LENGTH = 1 << 25  # characters or items; far beyond any context
 _MAX_BITS = 1 << 12
 _DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
@@ -52,11 +52,11 @@ def compile_template(source: str) -> Template:
 def render_template(template: Template, variables: dict[str, Any]) -> Iterator[str]:
     """The text in parts, each made when it is asked for. The time that the caller takes is not the template's."""
     length = 0
-    deadline = [time.monotonic() + MAX_RENDER_SECONDS]
+    deadline = [time.thread_time() + MAX_RENDER_SECONDS]
     for part in template.generate({**variables, _DEADLINE: deadline}):
-        paused = time.monotonic()
+        paused = time.thread_time()
         yield part
-        deadline[0] += time.monotonic() - paused
+        deadline[0] += time.thread_time() - paused
         length += len(part)
         _check_length(length)
 
@@ -105,7 +105,7 @@ def _bounded(value: Any) -> Any:
 
 
 def _check_time(context: Context) -> None:
-    if time.monotonic() > context[_DEADLINE][0]:
+    if time.thread_time() > context[_DEADLINE][0]:
         raise RunawayError(f"it ran for more than {MAX_RENDER_SECONDS:g} seconds")
 
 
