@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from dotspec import ModelError, RequestError
 from dotspec.decoders import IMtpSpeculativeDecoder, ISpeculativeDecoder, MtpSpeculativeDecoder, SpeculativeDecoder
 from dotspec.decoders.verify import accept, commit, verify
+from dotspec.drafters.cursor import NEAR
 from dotspec.drafters.model import ModelDrafter
 from dotspec.drafters.mtp import HeadDrafter
 from dotspec.kernels.tape import Tape
@@ -183,7 +184,8 @@ def test_forward_mtp_serves_every_kind_of_head(zoo, tmp_path):
         logits = model.forward_mtp(model.create_mtp_state(), sequence.tokens[1:], hidden, sequence.state)
         ((guess,),) = (draft.proposed.chosen for draft in decoder.draft([sequence], [1]))
         assert guess.token == logits[-1].argmax()
-        assert guess.confidence == pytest.approx(1 / np.exp(logits[-1] - logits[-1].max()).sum(), rel=1e-5)
+        gaps = logits[-1] - logits[-1].max()
+        assert guess.confidence == pytest.approx(1 / np.exp(gaps[gaps >= -NEAR]).sum(), rel=1e-5)
     with pytest.raises(RequestError, match="target"):
         model.forward_mtp(model.create_mtp_state(), sequence.tokens[1:], hidden)
 

@@ -207,7 +207,7 @@ def test_a_request_that_has_ended_leaves_no_state_behind(zoo, monkeypatch, how):
 
         def watched():
             state = create()
-            arrays.append(weakref.ref(state.matrices))
+            arrays.append(weakref.ref(state.fixed))
             return state
 
         monkeypatch.setattr(engine.model, "create_state", watched)
