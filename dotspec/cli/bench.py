@@ -26,7 +26,7 @@ def bench(
     from dotspec.bench import run_bench
     from dotspec.kernels import tuner
 
-    options = flags.Generation(draft_tokens=draft_tokens, draft_vocab=draft_vocab, temperature=temperature).options()
+    options = flags.Generating(draft_tokens=draft_tokens, draft_vocab=draft_vocab, temperature=temperature).options()
     named = None if prompts is None else inputs.read_prompts(prompts)
     loading: dict[str, Any] = drafting.arguments() | {"threads": threads, "cache_bytes": 0}
     if retune:

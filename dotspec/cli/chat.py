@@ -34,7 +34,7 @@ def chat(
     recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
-    generation: flags.Generation,
+    generation: flags.Generating,
 ) -> None:
     """Talk with a model."""
     options = generation.options() | chatting.keywords()

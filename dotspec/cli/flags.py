@@ -1,6 +1,6 @@
 """The flags that several commands share, each declared once.
 
-`Loading` holds the arguments of `dotspec.load`, and `Drafting` just those that choose the drafter. `Generation` holds
+`Loading` holds the arguments of `dotspec.load`, and `Drafting` just those that choose the drafter. `Generating` holds
 the options of a request, and `Chatting` the keywords of `chat`. A command asks for a whole group by having a parameter
 of its type.
 
@@ -87,7 +87,7 @@ class Loading(Drafting):
 
 
 @dataclasses.dataclass
-class Generation:
+class Generating:
     draft_tokens: DraftTokens = None
     drafter: Annotated[str | None, _speculation("What drafts.", metavar="|".join(("auto", *DRAFTERS)))] = None
     draft_vocab: DraftVocab = None

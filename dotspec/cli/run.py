@@ -33,7 +33,7 @@ def run(
     recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
-    generation: flags.Generation,
+    generation: flags.Generating,
 ) -> None:
     """Answer one prompt."""
     templated = flags.given(

@@ -46,7 +46,7 @@ def test_json_is_the_completion(cli):
 
 
 def test_every_option_and_load_argument_has_a_flag():
-    assert vars(flags.Generation()).keys() == vars(Options()).keys() - {"prompt_progress"}
+    assert vars(flags.Generating()).keys() == vars(Options()).keys() - {"prompt_progress"}
     loading = vars(flags.Loading()).keys() - {"no_draft", "no_head"}
     assert loading == inspect.signature(dotspec.load).parameters.keys() - {"model", "progress"}
 

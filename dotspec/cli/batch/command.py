@@ -44,7 +44,7 @@ def batch(
     recommended: flags.Recommended = None,
     chatting: flags.Chatting,
     loading: flags.Loading,
-    generation: flags.Generation,
+    generation: flags.Generating,
 ) -> None:
     """Answer each row of a table or file of prompts. The same command goes on after a stop, or after an edit."""
     template = None if prompt is None else PromptTemplate(text_or_file(prompt) or "")

@@ -171,7 +171,7 @@ def _with_a_good_start(source: InputFile, rows: Iterator[Row]) -> Iterator[Row]:
 def _option_names() -> set[str]:
     from dotspec.chat import KEYWORDS  # slow to import
 
-    return {field.name for field in dataclasses.fields(flags.Generation)} | set(KEYWORDS)
+    return {field.name for field in dataclasses.fields(flags.Generating)} | set(KEYWORDS)
 
 
 @functools.lru_cache(maxsize=1024)
