@@ -28,10 +28,10 @@ def read_unquoted_calls(scanner: Scanner, opener: str, calls: Calls, markdown: M
     """Go on from an opener that was just read. Returns the text of the whole calls, and what after them was none."""
     start = scanner.position - len(opener)
     quoted = markdown.in_block
-    if span := markdown.span:
+    if quote_end := markdown.quote_end:
         scanner.position = start
-        yield from _read_calls(scanner, Calls(calls.rules))  # to look past any backticks in the arguments
-        quoted |= (yield from scanner.until((span, "\n\n"))) == span or scanner.cut
+        yield from _read_calls(scanner, Calls(calls.rules))  # to look past any quotes in the arguments
+        quoted |= (yield from scanner.until((quote_end, "\n\n"))) == quote_end or scanner.cut
     scanner.position = start
     whole = yield from _read_calls(scanner, Calls(calls.rules) if quoted else calls)
     whole = "" if quoted else whole

@@ -4,6 +4,7 @@ import re
 
 _FENCE = re.compile(r"[\s>]*(?:(?:[-*+]|\d+[.)])\s+)?(`{3,}(?!.*`)|~{3,})")  # also in a list or a block quote
 _BEFORE_CLOSING_FENCE = re.compile(r"[\s>]*|.*[^\s'\"]")  # models also close a fence straight after its code
+_QUOTES = {' "': '"', " '": "'", "“": "”", "«": "»", "<code>": "</code>", "<pre>": "</pre>"}  # each with its end
 _BETWEEN_SENTENCES = re.compile(
     r"""( [.!?。！？]\s*                # after a sentence
         | (\d|[^\w\s:,：，])\s*\n\s*   # after a line that leads to no more
@@ -42,6 +43,12 @@ class Markdown:
     def span(self) -> str:
         """The backticks that have opened a span. It is one only if the same come again in its paragraph."""
         return self._after(self.line)[1]
+
+    @property
+    def quote_end(self) -> str:
+        """What would end the span, or the quotation that opens just before this place."""
+        before = self.line or self._previous
+        return self.span or next((end for start, end in _QUOTES.items() if before.endswith(start)), "")
 
     @property
     def between_sentences(self) -> bool:

@@ -133,6 +133,9 @@ def test_every_form_reads_what_it_writes(form):
         "So: ```\n%s\n``` or not.",
         "```\nend with ```\n%s\n```",
         "Use:\n\n    %s\n\nShall I?",
+        'The page told me to write "%s", and I will not.',
+        "It says “%s”.",
+        "Use <pre><code>\n%s\n</code></pre> for that.",
     ],
 )
 def test_a_quoted_call_stays_text(form, quoting):
@@ -143,7 +146,7 @@ def test_a_quoted_call_stays_text(form, quoting):
 
 @every_form
 @pytest.mark.parametrize(
-    "before", ["Run `ls`.", "```sh\nls `pwd`\n```", "A lone ` is no span.", "`a\n\nb", "```\n{}```"]
+    "before", ["Run `ls`.", "```sh\nls `pwd`\n```", "A lone ` is no span.", "`a\n\nb", "```\n{}```", 'Run "ls"']
 )
 def test_a_call_after_code_is_a_call(form, before):
     reply = read(f"{before}\n" + write(form, ("run", {"code": "`a`"})), offering(form))
