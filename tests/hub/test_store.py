@@ -71,7 +71,9 @@ def test_the_hubs_client_and_dotspec_share_their_files(hub):
     assert Path(hf_hub_download("owner/repo", ours.name, local_files_only=True)) == ours
     theirs = Path(hf_hub_download("owner/repo", "M-F16.gguf"))
     hub.files["NEWS.md"] = b"a later commit"
-    assert resolve("hf:owner/repo:F16").samefile(theirs) and len(hub.sent) == 2 and not scan_cache_dir().warnings
+    assert resolve("hf:owner/repo:F16").samefile(theirs) and len(hub.sent) == 2
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    assert [repository.repo_id for repository in cache.repos] == ["owner/repo"] and not cache.warnings
 
 
 def test_without_links_a_file_is_stored_once(hub, tmp_path, monkeypatch, cli):
