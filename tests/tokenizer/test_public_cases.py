@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -25,14 +26,18 @@ def test_public_cases(name):
     path = Path(folder, f"ggml-vocab-{name}.gguf")
     if not path.exists():
         pytest.skip(f"{folder} has no {path.name}")
-    tokenizer = Tokenizer(GGUFFile(path).metadata)
+    metadata = GGUFFile(path).metadata
+    tokenizer = Tokenizer(metadata)
+    as_typed = Tokenizer({**metadata, "tokenizer.ggml.normalizer.nfc": False})  # as llama.cpp, which composes nothing
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix("\n")
     texts = texts.removesuffix("\n__ggml_vocab_test__").split("\n__ggml_vocab_test__\n")
     lines = Path(f"{path}.out").read_text().splitlines()
     assert texts
     for text, line in zip(texts, lines, strict=True):
         ids = [int(word) for word in line.split()]
-        assert tokenizer.encode(text, special=False) == ids, text
+        assert as_typed.encode(text, special=False) == ids, text
+        composed = unicodedata.normalize("NFC", text) if name.startswith("qwen") else text
+        assert tokenizer.encode(text, special=False) == as_typed.encode(composed, special=False), text
         assert tokenizer.decode(ids) == text
 
 
