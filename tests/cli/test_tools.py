@@ -77,8 +77,11 @@ def test_bench_counts_agree_with_the_known_acceptance(cli):
     result = json.loads(out)
     assert status == 0 and result["matched"] and "fable's own" in result["note"]
     plain, mtp, model, _ = (result["modes"][name] for name in ("plain", "mtp", "model", "lookup"))
-    assert plain["tokens"] == sum(len(reply["output_ids"]) for reply in (FOX, HERON, CRAB, MOLE, LYNX))
-    assert [round(p["accepted"] / p["drafted"], 1) for p in mtp["by_position"]] == [0.9, 0.8, 0.6]
+    replies = FOX, HERON, CRAB, MOLE, LYNX
+    assert plain["tokens"] == sum(len(reply["output_ids"]) for reply in replies)
+    rounds = np.concatenate([reply["accepted_per_round"]["3"] for reply in replies])
+    expected = [np.mean(rounds > position) for position in range(3)]  # PyTorch's; at Q8_0 a near tie may go either way
+    assert [p["accepted"] / p["drafted"] for p in mtp["by_position"]] == pytest.approx(expected, abs=0.04)
     assert model["acceptance"] > 0.95 and plain["acceptance"] is None  # only drafts past the end token miss
     assert mtp["speedup"] == pytest.approx(mtp["decode_speed"] / plain["decode_speed"])
     assert [cost["rows"] for cost in result["row_costs"]] == list(range(1, 9))
