@@ -13,6 +13,7 @@ import pytest
 import dotspec
 from dotspec.models import FAMILIES
 from tests.fixtures import llama_cpp_runner as llama_cpp
+from tests.fixtures import reference
 from tests.fixtures.comparing import FLOAT_LIMIT, INT8_LIMIT, clear_prompt, error
 
 pytestmark = pytest.mark.oracle
@@ -248,6 +249,10 @@ def test_the_head_drafts_on_the_compiled_kernels(tmp_path, convert, name, quant)
         assert name != "qwen35" or "blk.0.attn_qkv_gate.weight" in engine.model.weights.file.tensors
         ours = engine.model.forward_mtp(engine.model.create_mtp_state(), tokens[1:], engine.hidden(tokens[:-1]))
         plain, drafted = (engine.generate(tokens, max_tokens=16, ignore_eos=True, draft_tokens=k) for k in (0, 3))
-    limit = FLOAT_LIMIT if quant == "f32" else INT8_LIMIT
-    assert error(np.ravel(ours), np.ravel(head_logits(tokens))) < limit
+    ours, theirs = np.ravel(ours), np.ravel(head_logits(tokens))
+    if quant == "f32":
+        assert error(ours, theirs) < FLOAT_LIMIT
+    else:  # the converter rounds the weights and the kernels round the activations; the limit is for one rounding
+        of_the_file = np.ravel(reference.head_logits(path, tokens))
+        assert error(of_the_file, theirs) < INT8_LIMIT and error(ours, of_the_file) < INT8_LIMIT
     assert drafted.tokens == plain.tokens and drafted.stats.mode == "mtp" and drafted.stats.drafted
