@@ -94,7 +94,7 @@ def too_many_threads(setup: Setup) -> Iterator[Row]:
 _PEAK = """
 import sys, dotspec
 from benchmarks.harness import long_prompt
-engine = dotspec.load(sys.argv[1], threads=int(sys.argv[2]), mtp=sys.argv[3] == "MTP")
+engine = dotspec.load(sys.argv[1], threads=int(sys.argv[2]), draft=None, mtp=sys.argv[3] == "MTP")
 engine.generate(long_prompt(engine, 2016), max_tokens=32, ignore_eos=True)
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
